@@ -14,6 +14,9 @@ import pytest
 import tensorquay as tq
 from support.intercepted import Crash, DiesAfter, intercept
 from support.trees import assert_same, fingerprint
+from tensorquay.bundle.commit import write_checkpoint
+from tensorquay.bundle.shards import Piece
+from tensorquay.bundle.sources import array_source
 from tensorquay_fs import Ability, errors, locate
 
 CONDITIONS = Ability.CREATE_IF_ABSENT | Ability.REPLACE_IF_UNCHANGED
@@ -167,8 +170,9 @@ def test_a_failed_save_keeps_the_old_and_aborts_its_uploads(store_url, suffix, f
     with pytest.raises(raised):
         tq.save(intercept(prefix, fail), NEW)
     assert_same(tq.load(prefix), OLD)
-    # An interrupt at the index could have come after its commit, so the shard has to stay.
-    assert leftovers(store_url) == (2 + (raised is KeyboardInterrupt and suffix == ".index"), 0)
+    # An interrupt while the index is committed could have come too late, so the shard has to stay.
+    committing = suffix == ".index" and not locate(store_url).backend.limits.remote
+    assert leftovers(store_url) == (2 + (raised is KeyboardInterrupt and committing), 0)
 
 
 @pytest.mark.parametrize("denied", ["delete", "list"])
@@ -268,3 +272,36 @@ def test_an_index_that_could_not_be_sent_early_is_sent_in_its_turn(s3_url, refus
         tq.save(intercept(prefix, hook), NEW)
     assert_same(tq.load(prefix), OLD if refusals == 2 else NEW)
     assert leftovers(s3_url) == (2, 0)
+
+
+def as_remote(prefix):
+    prefix.backend.limits = dataclasses.replace(
+        prefix.backend.limits, remote=True, concurrency=1, part_size=1 << 20, min_part_size=1 << 20
+    )
+    return prefix
+
+
+def test_a_backend_may_read_any_range_of_a_part_again(memory_url):
+    def hook(name, arguments, proceed):
+        if name == "write" and ".data" in arguments[0]:
+            part, others = arguments[1], set(threading.enumerate())
+            for skipped in (0, part.size // 2):
+                list(part.chunks(part.offset + skipped, part.offset + part.size))
+            for started in set(threading.enumerate()) - others:
+                started.join()
+        return proceed()
+
+    values = np.arange(3 << 18, dtype=np.float32)
+    prefix = as_remote(intercept(f"{memory_url}/ckpt", hook))
+    write_checkpoint(prefix, [[Piece("w", array_source(values))]])
+    assert_same(tq.load(prefix), {"w": values})
+
+
+@pytest.mark.parametrize("place", [lambda prefix: prefix, as_remote], ids=["local", "remote"])
+def test_an_index_over_the_limit_leaves_no_shards(memory_url, place, monkeypatch):
+    prefix = tq.save(f"{memory_url}/ckpt", OLD)
+    monkeypatch.setattr("tensorquay.bundle.index.MAX_INDEX_SIZE", 10_000)
+    with pytest.raises(errors.ResourceExhaustedError, match="the index would take"):
+        tq.save(place(intercept(prefix, DiesAfter(1000))), NEW | {"notes": "x" * 10_000})
+    assert_same(tq.load(prefix), OLD)
+    assert leftovers(memory_url) == (2, 0)

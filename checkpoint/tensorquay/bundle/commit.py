@@ -34,14 +34,15 @@ def write_checkpoint(
     """Write one file for each of `shards`, and commit them. Durable when it returns."""
 
     def write(usual: bool) -> ShardNames:
-        chosen = save.shard_names(len(shards), usual)
+        chosen, remote = save.shard_names(len(shards), usual), prefix.backend.limits.remote
+
+        def prepare(stored: list[tuple[Piece, Entry]]) -> None:
+            save.prepare(gather_entries(stored), chosen.total, description)
+            if remote:
+                save.send_ahead()
+
         try:
-            write_shards(
-                prefix,
-                shards,
-                chosen,
-                lambda stored: save.prepare(gather_entries(stored), chosen.total, description),
-            )
+            write_shards(prefix, shards, chosen, prepare, early=remote)
         except BaseException:
             save.discard()
             raise
@@ -117,12 +118,15 @@ class Save:
                 return ShardNames(first, total)
 
     def prepare(self, entries: Mapping[str, Entry], total: int, description: bytes) -> None:
-        """Make the index, and send it as far as readers cannot see. Then `commit` or `discard`."""
+        """Make the index that `commit` will publish."""
         index = Index(entries, total, description, save_id=os.urandom(16))
         self._prepared = _Prepared(index, self._index_file.plan_write(index.encode(), self._expect))
-        if self._prefix.backend.limits.remote:
-            with progress.watch(None):
-                self._prepared.write.send_ahead()
+
+    def send_ahead(self) -> None:
+        """Send the prepared index as far as readers cannot see. Then `commit` or `discard`."""
+        assert self._prepared
+        with progress.watch(None):
+            self._prepared.write.send_ahead()
 
     def discard(self) -> None:
         if self._prepared:

@@ -1,7 +1,8 @@
 """Writes a save's shard files."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -19,21 +20,29 @@ T = TypeVar("T")
 
 
 class _AfterLastByte:
-    """Starts a call once all the shards' bytes have been through their checksums."""
+    """Starts a call once all the shards' bytes have been through their checksums.
 
-    def __init__(self, total: int, call: Callable[[], None]) -> None:
+    A backend may ask for any range, in any order and more than once.
+    """
+
+    def __init__(self, shards: Iterable[Shard], call: Callable[[], None]) -> None:
         self.task: Task | None = None
-        self._left, self._call, self._lock = total, call, threading.Lock()
-        self._counted: set[tuple[Shard, int]] = set()
+        self._call, self._lock = call, threading.Lock()
+        self._first_unread = {shard: 0 for shard in shards if shard.size}
+        self._stops: dict[tuple[Shard, int], int] = {}
 
     def chunks(self, shard: Shard, start: int, stop: int) -> Iterator[Chunk]:
         yield from shard.chunks(start, stop)
         with self._lock:
-            if (shard, start) not in self._counted:  # A part may be sent again.
-                self._counted.add((shard, start))
-                self._left -= stop - start
-                if not self._left:
-                    self.task = Task(self._call)
+            if (at := self._first_unread.pop(shard, None)) is None:
+                return
+            self._stops[shard, start] = stop
+            while (shard, at) in self._stops:
+                at = self._stops.pop((shard, at))
+            if at < shard.size:
+                self._first_unread[shard] = at
+            elif not self._first_unread:
+                self.task = Task(self._call)
 
 
 def write_shards(
@@ -41,10 +50,11 @@ def write_shards(
     shards: Sequence[Sequence[Piece]],
     chosen: names.ShardNames,
     use: Callable[[list[tuple[Piece, Entry]]], T],
+    early: bool = False,
 ) -> T:
-    """Write shard files, overwriting none. On failure, removes those that it had finished.
+    """Write shard files, overwriting none, and return what `use` makes of their entries.
 
-    Returns what `use` makes of their entries. On a remote store it runs on another thread, while
+    If either fails, the files are removed. With `early`, `use` may run on another thread, while
     the last bytes travel and the files are closed.
     """
     contents, results = dict(enumerate(map(Shard, shards), chosen.first)), []
@@ -54,33 +64,33 @@ def write_shards(
             use([x for number, shard in contents.items() for x in shard.entries(number)])
         )
 
-    early = _AfterLastByte(sum(shard.size for shard in contents.values()), use_entries)
-    chunks = early.chunks if prefix.backend.limits.remote else Shard.chunks
-    expect = ABSENT if prefix.can(Ability.CREATE_IF_ABSENT) else None
+    ending = _AfterLastByte(contents.values(), use_entries)
     writes = [
         FileWrite(
             names.shard_file(prefix, number, chosen.total),
             shard.size,
-            partial(chunks, shard),
-            expect=expect,
+            partial(ending.chunks, shard) if early else shard.chunks,
+            expect=ABSENT if prefix.can(Ability.CREATE_IF_ABSENT) else None,
         )
         for number, shard in contents.items()
     ]
-    try:
-        write_all_or_none(writes)
-    finally:
-        if early.task:
-            early.task.wait()
-    if early.task:
-        early.task.check()
-    else:
-        use_entries()
+    with removed_on_failure(writes):
+        try:
+            write_files(writes)
+        finally:
+            if ending.task:
+                ending.task.wait()
+        if ending.task:
+            ending.task.check()
+        else:
+            use_entries()
     return results[0]
 
 
-def write_all_or_none(writes: Sequence[FileWrite]) -> None:
+@contextlib.contextmanager
+def removed_on_failure(writes: Sequence[FileWrite]) -> Iterator[None]:
     try:
-        write_files(writes)
+        yield
     except BaseException:
         with best_effort():
             delete_files([write.target for write in writes if write.committed])

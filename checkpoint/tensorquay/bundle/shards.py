@@ -72,7 +72,7 @@ class Shard:
             if source.dtype.numpy.hasobject:
                 crc = source.checksum()
             elif source.size > SMALL:
-                crc, block_crcs = _join_runs(self._runs[position])
+                crc, block_crcs = _join_runs(self._runs[position], source.size)
             offset = self._edges[position]
             yield (
                 piece,
@@ -103,7 +103,7 @@ class Shard:
             raise errors.InternalError(f"a tensor gave its bytes up to {start}, not {stop}")
 
 
-def _join_runs(runs: dict[int, tuple[int, int]]) -> tuple[int, bytes]:
+def _join_runs(runs: dict[int, tuple[int, int]], size: int) -> tuple[int, bytes]:
     """Return a tensor's checksum and, if it has several blocks, theirs."""
     blocks, at = [], 0
     while at in runs:
@@ -112,6 +112,8 @@ def _join_runs(runs: dict[int, tuple[int, int]]) -> tuple[int, bytes]:
             inside.append(runs[at])
             at += runs[at][0]
         blocks.append((at - start, checksums.join(inside)))
+    if at != size:
+        raise errors.InternalError(f"the store took only {at} of a tensor's {size} bytes in a row")
     packed = struct.pack(f"<{len(blocks)}I", *(crc for _, crc in blocks))
     return checksums.join(blocks), packed if len(blocks) > 1 else b""
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tensorquay.bundle import foreign, safetensors
-from tensorquay.bundle.shard_files import write_all_or_none
+from tensorquay.bundle.shard_files import removed_on_failure
 from tensorquay.bundle.sources import ArraySource, Source
 from tensorquay.trees.keys import OBJECT_GRAPH_KEY
 from tensorquay_core import dtypes
@@ -70,7 +70,8 @@ def write_safetensors(
         for number, shard in enumerate(shards, 1)
     }
     writes = [_safetensors_file(target.parent / name, files[name], metadata) for name in files]
-    write_all_or_none(writes)
+    with removed_on_failure(writes):
+        write_files(writes)
     contents = {
         "metadata": {"total_size": sum(source.size for source in tensors.values())},
         "weight_map": {name: file for file, shard in files.items() for name in shard},

@@ -82,8 +82,8 @@ class _Leader:
         entries = _gather([row for report in reports for row in report])
         if not self._prefix.backend.limits.remote:
             self._check_shared()
-        self._uncommitted = None
         save.prepare(entries, self._chosen.total, self._description)
+        self._uncommitted = None
         save.commit(self._numbers())
         return [None] * len(reports)
 
