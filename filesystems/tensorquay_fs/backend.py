@@ -239,7 +239,10 @@ class Backend(ABC):
         raise UnimplementedError("this store cannot copy")
 
     def list_recursive(self, path: str) -> Iterable[Stat]:
-        """`RECURSIVE_LIST`: every file below `path`, and each directory there that `mkdir` made."""
+        """`RECURSIVE_LIST`: every file below `path`, and each directory there that `mkdir` made.
+
+        If `path` is no directory, either raise as `list` does or give nothing.
+        """
         raise UnimplementedError("this store cannot list recursively")
 
     def list_uploads(self, path: str, prefix: str) -> Iterable[OpenUpload]:
@@ -251,6 +254,18 @@ class Backend(ABC):
         raise UnimplementedError("this store cannot list open uploads")
 
     # These work as they are. Override them where the store has a faster or a different way.
+
+    def stat_file(self, path: str) -> Stat:
+        """Like `stat`, but a directory may be called missing if it would take another request."""
+        return self.stat(path)
+
+    def list_small_tree(self, path: str) -> Sequence[Stat] | None:
+        """Like `list_recursive`, if a single request shows the whole tree."""
+        return None
+
+    def marker(self, path: str) -> str | None:
+        """Name the file that marks a directory, if deleting it is all that `rmdir` does."""
+        return None
 
     def list_prefix(self, path: str, prefix: str) -> Iterable[Stat]:
         """Like `list`, for names that start with `prefix`. A missing directory may give nothing."""

@@ -84,6 +84,13 @@ class Location:
         except errors.NotFoundError:
             return None
 
+    def find_file(self) -> Stat | None:
+        """Like `find`, but quicker on an object store, where a directory may give `None` too."""
+        try:
+            return persistently("find", self.url, self.backend.stat_file, self.path)
+        except errors.NotFoundError:
+            return None
+
     def children(self, prefix: str = "") -> list[Stat]:
         """List this directory. With a `prefix` of names, a missing directory is just empty."""
         if not prefix:
@@ -100,6 +107,10 @@ class Location:
     def descendants(self) -> list[Stat]:
         """`RECURSIVE_LIST`: every file below this directory, and the directories that were made."""
         return self._collect(self.backend.list_recursive)
+
+    def descendants_if_few(self) -> Sequence[Stat] | None:
+        """Like `descendants`, if a single request gives them all."""
+        return persistently("list", self.url, self.backend.list_small_tree, self.path)
 
     def open_uploads(self, prefix: str = "") -> list[OpenUpload]:
         """List unfinished uploads into this directory, where the store can."""

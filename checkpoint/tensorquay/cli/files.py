@@ -21,7 +21,7 @@ from tensorquay.cli.output import (
 from tensorquay_fs import Location, Stat, errors, gfile, locate
 from tensorquay_fs.backend import MIB
 from tensorquay_fs.gfile.operations import plan_copy
-from tensorquay_fs.transfer import trees
+from tensorquay_fs.transfer import listing, trees
 from tensorquay_fs.transfer.copying import copy_files
 from tensorquay_fs.transfer.read_ahead import BufferedFile
 
@@ -46,7 +46,7 @@ def _expand(urls: Sequence[str]) -> list[str]:
 
 
 def _on_each(request: Callable[[str], T], urls: Sequence[str]) -> list[T]:
-    return trees.map_requests(request, urls, locate(urls[0])) if urls else []
+    return listing.map_requests(request, urls, locate(urls[0])) if urls else []
 
 
 @click.command()
@@ -56,10 +56,11 @@ def _on_each(request: Callable[[str], T], urls: Sequence[str]) -> list[T]:
 @json_option
 def ls(urls: Sequence[str], long: bool, recursive: bool, as_json: bool) -> None:
     """List directories, files, or what matches a pattern."""
+    contents = listing.list_tree if recursive else Location.children
 
     def describe(url: str) -> list[tuple[str, Stat]]:
         location = locate(url)
-        stats = (trees.list_tree_or_file if recursive else trees.list_directory_or_file)(location)
+        stats = listing.list_or_describe(location, contents)
         return sorted(((location.at(stat.path).url, stat) for stat in stats), key=lambda e: e[0])
 
     listings = _on_each(describe, _expand(urls or [os.curdir]))
@@ -125,7 +126,7 @@ def cp(sources: Sequence[str], target: str, recursive: bool, no_clobber: bool) -
     named = [copy for _, copy in pairs if copy != destination]
     if len(set(named)) < len(named):
         raise errors.InvalidArgumentError("two of the sources have the same name")
-    stats = trees.map_requests(Location.stat, [source for source, _ in pairs], pairs[0][0])
+    stats = listing.map_requests(Location.stat, [source for source, _ in pairs], pairs[0][0])
     files = [(*pair, x) for pair, x in zip(pairs, stats, strict=True) if not x.is_directory]
     directories = [pair for pair, stat in zip(pairs, stats, strict=True) if stat.is_directory]
     if directories and not recursive:
@@ -135,7 +136,7 @@ def cp(sources: Sequence[str], target: str, recursive: bool, no_clobber: bool) -
             destination.make_directories()
         for source, copy in directories:
             gfile.copytree(source, copy, overwrite=not no_clobber)
-        copies = trees.map_requests(
+        copies = listing.map_requests(
             lambda file: plan_copy(*file[:2], not no_clobber, file[2]), files, destination
         )
         for _, from_one_store in itertools.groupby(copies, lambda copy: copy.source.backend):
@@ -155,22 +156,23 @@ def _place(source: str, directory: Location) -> Location:
 def rm(urls: Sequence[str], recursive: bool, force: bool) -> None:
     """Delete files and directories. Links are deleted, not followed."""
 
-    def delete(url: str) -> None:
+    def delete(url: str, *, as_tree: bool = False) -> bool:
+        """Returns false for a directory, unless it is deleted `as_tree`."""
         try:
-            (gfile.rmtree if recursive else gfile.remove)(url)
+            (gfile.rmtree if as_tree else gfile.remove)(url)
         except errors.NotFoundError:
             if not force:
                 raise
         except errors.FailedPreconditionError:
-            if recursive or not gfile.isdir(url):
+            if as_tree or not gfile.isdir(url):
                 raise
-            raise errors.InvalidArgumentError(f"{url!r} is a directory: add -r") from None
+            return False
+        return True
 
     urls = _expand(urls)
-    # Directories go one at a time and in order, as one may hold what comes after it.
-    alone = (
-        dict(zip(urls, _on_each(gfile.isdir, urls), strict=True)) if recursive and urls[1:] else {}
-    )
-    for one_at_a_time, run in itertools.groupby(urls, alone.get):
-        for batch in ([url] for url in run) if one_at_a_time else [list(run)]:
-            _on_each(delete, batch)
+    if len(urls) > 1 or not recursive:  # Files go together.
+        urls = [url for url, gone in zip(urls, _on_each(delete, urls), strict=True) if not gone]
+    for url in urls:  # Directories go in order, as one may hold the next.
+        if not recursive:
+            raise errors.InvalidArgumentError(f"{url!r} is a directory: add -r")
+        delete(url, as_tree=True)

@@ -19,7 +19,7 @@ from tensorquay.saved_model.folder import ASSETS, graph_files, variables_prefix
 from tensorquay.saving import Plan
 from tensorquay_fs import ABSENT, Ability, Location, Stat, errors
 from tensorquay_fs.location import delete_files
-from tensorquay_fs.transfer import trees
+from tensorquay_fs.transfer import listing, trees
 from tensorquay_fs.transfer.copying import Copy, copy_files
 from tensorquay_fs.transfer.retry import best_effort
 
@@ -86,7 +86,7 @@ def _replace_files(
         copy_files([Copy(source, stat, target, None)])
     if overwrite:
         with best_effort():
-            old = [stat for stat in trees.list_tree(directory / ASSETS) if not stat.is_directory]
+            old = [x for x in listing.list_tree(directory / ASSETS) if not x.is_directory]
             delete_files([*{directory.at(stat.path) for stat in old} - files.keys()])
 
 

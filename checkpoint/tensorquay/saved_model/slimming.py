@@ -16,7 +16,7 @@ from tensorquay.trees import object_graph, slots
 from tensorquay.trees.keys import OBJECT_GRAPH_KEY
 from tensorquay_core.schemas.bundle_pb2 import ObjectGraph
 from tensorquay_fs import Location, Stat, errors
-from tensorquay_fs.transfer import trees
+from tensorquay_fs.transfer import listing, trees
 
 
 class Report(NamedTuple):
@@ -64,7 +64,7 @@ def copy_model(
 def _other_files(source: Folder, target: Location) -> dict[Location, tuple[Location, Stat]]:
     directory, files = source.directory, {}
     replaced = {directory / name for name in (BINARY, TEXT, publishing.FINGERPRINT)}
-    for stat in trees.list_tree(directory, follow_links=True):
+    for stat in listing.list_tree(directory, follow_links=True):
         file, copy = directory.at(stat.path), target
         if (
             stat.is_directory

@@ -1,5 +1,6 @@
 """Our schemes as an fsspec filesystem."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +9,7 @@ from itertools import accumulate, groupby
 from typing import Any
 
 from fsspec import AbstractFileSystem
-from fsspec.callbacks import DEFAULT_CALLBACK
+from fsspec.callbacks import Callback
 from fsspec.compression import compr
 from fsspec.core import get_compression
 from fsspec.implementations.local import make_path_posix
@@ -19,10 +20,8 @@ from tensorquay_fs.adapters.outputs import CompressedOutput, Output, TextOutput
 from tensorquay_fs.adapters.pairs import Pair, copy_pairs, real_moves
 from tensorquay_fs.backend import ABSENT, Ability, Stat
 from tensorquay_fs.location import Location, delete_files
-from tensorquay_fs.transfer import trees
+from tensorquay_fs.transfer import listing, progress, trees
 from tensorquay_fs.transfer.read_ahead import BufferedFile
-
-_Planner = Callable[..., None]
 
 
 @functools.cache
@@ -84,7 +83,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def ls(self, path: Any, detail: bool = True, **_: Any) -> list[Any]:
         directory = self.locate(path)
-        stats = sorted(trees.list_directory_or_file(directory), key=lambda stat: stat.path)
+        stats = sorted(listing.list_or_describe(directory, Location.children), key=lambda x: x.path)
         for stat in stats:
             trees.check_inside(directory, stat)
         self._remember(stats)
@@ -107,8 +106,11 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         """Take one listing where the store can, rather than one for each directory in turn."""
         if known := self._known(root := self.locate(path)):
             return {root.path: _describe(known)} if detail else [root.path]
-        whole = maxdepth is None and root.can(Ability.RECURSIVE_LIST) and root.parent != root
-        if not (whole and (below := root.descendants())):
+        below = []
+        if maxdepth is None and "on_error" not in options:
+            with contextlib.suppress(errors.NotFoundError, errors.FailedPreconditionError):
+                below = listing.list_tree(root, follow_links=True)
+        if not below:
             return super().find(path, maxdepth, withdirs, detail, **options)
         found = {stat.path: stat for stat in below if withdirs or not stat.is_directory}
         for stat in below:
@@ -201,10 +203,12 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
             raise errors.AlreadyExistsError(f"{directory.url!r} already exists")
         trees.make_directory(directory)
 
-    def mkdir(self, path: Any, create_parents: bool = True, **_: Any) -> None:
+    def mkdir(
+        self, path: Any, create_parents: bool = True, exist_ok: bool = False, **_: Any
+    ) -> None:
         if not create_parents:
             self.locate(path).parent.stat()
-        self.makedirs(path)
+        self.makedirs(path, exist_ok)
 
     def rmdir(self, path: Any) -> None:
         trees.delete_empty_directory(self.locate(path))
@@ -237,48 +241,70 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
                     if location is found[0] or location.find():
                         gfile.rmtree(location)
             else:
-                trees.map_requests(gfile.remove, list(run), found[0])
+                listing.map_requests(gfile.remove, list(run), found[0])
 
     def _reached(self, path: Any, maxdepth: int) -> list[Stat]:
         """Describe what lies within `maxdepth`, without following links as fsspec's walk does."""
         found = [self.locate(name) for name in self.expand_path(path, True, maxdepth)]
-        return trees.not_behind_links(found[0], trees.map_requests(Location.stat, found, found[0]))
+        stats = listing.map_requests(Location.stat, found, found[0])
+        return trees.not_behind_links(found[0], stats)
 
     # Copying. fsspec works out what goes where, one file at a time; the files then move at once.
 
-    def get_file(self, rpath: Any, lpath: Any = None, *arguments: Any, **options: Any) -> None:
+    def get_file(
+        self, rpath: Any, lpath: Any = None, callback: Any = None, *more: Any, **options: Any
+    ) -> None:
         if isinstance(lpath, str | os.PathLike):
-            _copy_or_plan(self.locate(rpath), _on_disk(lpath), options)
+            _copy_or_plan(self.locate(rpath), _on_disk(lpath), callback, options)
         else:
-            super().get_file(rpath, lpath, *arguments, **options)
+            super().get_file(rpath, lpath, Callback.as_callback(callback), *more, **options)
 
-    def put_file(self, lpath: Any, rpath: Any, *_: Any, **options: Any) -> None:
-        if options.get("mode") == "create" and self.exists(rpath):
+    def put_file(
+        self, lpath: Any, rpath: Any, callback: Any = None, mode: str = "overwrite", **options: Any
+    ) -> None:
+        if mode == "create" and self.exists(rpath):
             raise errors.AlreadyExistsError(f"{self.locate(rpath).url!r} already exists")
-        _copy_or_plan(_on_disk(lpath), self.locate(rpath), options)
+        _copy_or_plan(_on_disk(lpath), self.locate(rpath), callback, options)
 
     def cp_file(self, path1: Any, path2: Any, **options: Any) -> None:
-        _copy_or_plan(self.locate(path1), self.locate(path2), options)
+        _copy_or_plan(self.locate(path1), self.locate(path2), None, options)
 
-    def get(self, *arguments: Any, **options: Any) -> None:
-        self._copy_together(AbstractFileSystem.get, arguments, options)
+    def get(
+        self,
+        rpath: Any,
+        lpath: Any,
+        recursive: bool = False,
+        callback: Any = None,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        copy_pairs(
+            *self._plan("get", rpath, lpath, recursive, maxdepth=maxdepth, **options), callback
+        )
 
-    def put(self, *arguments: Any, **options: Any) -> None:
-        copy_pairs(self._plan(AbstractFileSystem.put, arguments, options))
+    def put(
+        self,
+        lpath: Any,
+        rpath: Any,
+        recursive: bool = False,
+        callback: Any = None,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        pairs, _ = self._plan("put", lpath, rpath, recursive, maxdepth=maxdepth, **options)
+        copy_pairs(pairs, Location.stat, callback)
 
     def copy(self, *arguments: Any, **options: Any) -> None:
-        self._copy_together(AbstractFileSystem.copy, arguments, options)
+        copy_pairs(*self._plan("copy", *arguments, **options))
 
-    def _copy_together(self, plan: _Planner, arguments: Any, options: dict[str, Any]) -> None:
+    def _plan(
+        self, method: str, *arguments: Any, **options: Any
+    ) -> tuple[list[Pair], Callable[[Location], Stat]]:
+        """Return what fsspec's own `method` would copy, and what describes the sources."""
         lister = self._for_one_call()
-        copy_pairs(lister._plan(plan, arguments, options), lister._stat)
-
-    def _plan(self, plan: _Planner, arguments: Any, options: dict[str, Any]) -> list[Pair]:
         pairs: list[Pair] = []
-        # A caller who follows the progress gets it file by file.
-        followed = options.get("callback", DEFAULT_CALLBACK) is not DEFAULT_CALLBACK
-        plan(self, *arguments, **options, planned=None if followed else pairs)
-        return pairs
+        getattr(AbstractFileSystem, method)(lister, *arguments, **options, planned=pairs)
+        return pairs, lister._stat
 
     def mv(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
@@ -286,12 +312,10 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         """Copy, and then delete only what was copied."""
         if self._strip_protocol(path1) == self._strip_protocol(path2):
             return
-        pairs: list[Pair] = []
-        lister = self._for_one_call()
-        AbstractFileSystem.copy(lister, path1, path2, recursive, maxdepth, planned=pairs)
+        pairs, describe = self._plan("copy", path1, path2, recursive, maxdepth)
         if not pairs and isinstance(path1, str) and not recursive and self.isdir(path1):
             raise errors.FailedPreconditionError(f"{path1!r} is a directory: pass recursive=True")
-        stats = copy_pairs(real_moves(pairs), lister._stat)
+        stats = copy_pairs(real_moves(pairs), describe)
         if stats and recursive and maxdepth is not None:
             reached = {stat.path for stat in self._reached(path1, maxdepth)}
             stats = [stat for stat in stats if stat.path in reached]
@@ -319,8 +343,16 @@ def _on_disk(path: Any) -> Location:
     return registry.locate(os.path.abspath(path))
 
 
-def _copy_or_plan(source: Location, target: Location, options: dict[str, Any]) -> None:
-    if (planned := options.get("planned")) is None:
-        copy_pairs([(source, target)])
-    else:
+def _copy_or_plan(
+    source: Location, target: Location, callback: Any, options: dict[str, Any]
+) -> None:
+    def update(done: int, total: int) -> None:
+        if callback:
+            callback.set_size(total)
+            callback.absolute_update(done)
+
+    if (planned := options.get("planned")) is not None:
         planned.append((source, target))
+        return
+    with progress.watch(update):
+        copy_pairs([(source, target)], Location.stat)

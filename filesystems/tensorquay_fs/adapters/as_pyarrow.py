@@ -11,7 +11,7 @@ from pyarrow.fs import FSSpecHandler
 from tensorquay_fs import gfile
 from tensorquay_fs.backend import MIB
 from tensorquay_fs.location import Location
-from tensorquay_fs.transfer import trees
+from tensorquay_fs.transfer import listing, trees
 from tensorquay_fs.transfer.read_ahead import BufferedFile
 
 _open_files: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -68,8 +68,9 @@ class Handler(FSSpecHandler):  # type: ignore[misc]
 
     def get_file_info(self, paths: list[str]) -> list[Any]:
         one_by_one = super().get_file_info
-        store = self.fs.locate(paths[0]) if paths else None
-        return trees.map_requests(lambda path: one_by_one([path])[0], paths, store) if store else []
+        if not paths:
+            return []
+        return listing.map_requests(lambda x: one_by_one([x])[0], paths, self.fs.locate(paths[0]))
 
     def get_file_info_selector(self, selector: Any) -> Any:
         """Lists first, and asks what the directory is only if that shows nothing in it."""
@@ -79,9 +80,7 @@ class Handler(FSSpecHandler):  # type: ignore[misc]
         return inside or super().get_file_info_selector(selector)
 
     def create_dir(self, path: str, recursive: bool) -> None:
-        if not recursive:
-            self.fs.locate(path).parent.stat()
-        trees.make_directory(self.fs.locate(path))
+        self.fs.mkdir(path, recursive, exist_ok=True)
 
     def delete_file(self, path: str) -> None:
         self.fs.rm_file(path)

@@ -2,13 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from tensorquay_fs import errors
 from tensorquay_fs.backend import Stat
 from tensorquay_fs.location import Location
-from tensorquay_fs.transfer import trees
-from tensorquay_fs.transfer.copying import Copy, copy_files
+from tensorquay_fs.transfer import progress, trees
+from tensorquay_fs.transfer.copying import Copy, Watcher, copy_files
+from tensorquay_fs.transfer.listing import map_requests
 
 Pair = tuple[Location, Location]
 """A source and its target."""
@@ -42,16 +45,43 @@ def _same(source: Location, target: Location) -> bool:
 
 
 def copy_pairs(
-    pairs: list[Pair], describe: Callable[[Location], Stat] = Location.stat
+    pairs: list[Pair], describe: Callable[[Location], Stat], callback: Any = None
 ) -> list[Stat]:
-    """Returns what the sources were."""
+    """Returns what the sources were. `callback` counts the pairs, and its branches their bytes."""
     if not pairs:
         return []
     sources, store = [source for source, _ in pairs], pairs[0][1]
-    stats = trees.map_requests(describe, sources, sources[0])
+    stats = map_requests(describe, sources, sources[0])
     copies = [Copy(pair[0], stat, pair[1]) for pair, stat in zip(pairs, stats, strict=True)]
     files = [copy for copy in copies if not copy.stat.is_directory]
     directories = {copy.target for copy in copies if copy.stat.is_directory}
     trees.prepare_directories(directories, {copy.target.parent for copy in files}, store)
-    copy_files(files)
+    if callback:
+        callback.set_size(len(copies))
+        callback.relative_update(len(copies) - len(files))
+    copy_files(files, _watcher(callback) if callback else contextlib.nullcontext)
     return stats
+
+
+def _watcher(callback: Any) -> Watcher:
+    lock = threading.Lock()  # fsspec's own filesystems call from one thread.
+
+    @contextlib.contextmanager
+    def around(copy: Copy) -> Iterator[None]:
+        def update(done: int, _: int) -> None:
+            with lock:
+                branch.absolute_update(done)
+
+        with lock:
+            branch = callback.branched(copy.source.path, copy.target.path)
+            branch.set_size(copy.stat.size)
+        try:
+            with progress.watch(update):
+                yield
+        finally:
+            with lock:
+                branch.close()
+        with lock:
+            callback.relative_update()
+
+    return around

@@ -9,16 +9,15 @@ from tensorquay_fs.gfile.operations import (
     get_registered_schemes,
     isdir,
     join,
-    listdir,
     makedirs,
     mkdir,
     remove,
     rename,
     rmtree,
     stat,
-    walk,
 )
 from tensorquay_fs.gfile.patterns import glob
+from tensorquay_fs.gfile.walking import listdir, walk
 
 __all__ = [
     "FileStatistics",

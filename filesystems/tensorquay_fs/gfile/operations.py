@@ -1,23 +1,16 @@
 """`tf.io.gfile`'s functions. Their parameters keep TensorFlow's names."""
 
-import itertools
 import os
 import posixpath
-import time
-from collections.abc import Callable, Iterator
 from stat import S_ISDIR
 from typing import NamedTuple
 
 from tensorquay_fs import errors
 from tensorquay_fs.backend import ABSENT, Ability, Stat
-from tensorquay_fs.location import UNREACHABLE_NAMES, Location
+from tensorquay_fs.location import Location
 from tensorquay_fs.registry import PathLike, is_plain_path, locate, schemes, spell
-from tensorquay_fs.transfer import retry, trees
+from tensorquay_fs.transfer import listing, retry, trees
 from tensorquay_fs.transfer.copying import Copy, copy_files
-
-_Visit = tuple[str, list[str], list[str]]
-_Listing = list[tuple[str, bool]] | errors.OpError
-_FRESH_SECONDS = 1.0
 
 
 class FileStatistics(NamedTuple):
@@ -59,69 +52,6 @@ def isdir(path: PathLike) -> bool:
     return found is not None and found.is_directory
 
 
-def listdir(path: PathLike) -> list[str]:
-    """List the names in a directory, sorted."""
-    return sorted({name for name, _ in entries(locate(path))})
-
-
-class _ListingsAhead:
-    """Lists a walk's next remote directories together, unless its caller may be changing them."""
-
-    def __init__(self) -> None:
-        self._ready: dict[Location, _Listing] = {}
-        self._changes, self._listed_at = retry.changes, time.monotonic()
-        self._is_quiet = True
-
-    def take(self, directory: Location, upcoming: Iterator[Location]) -> _Listing:
-        if retry.changes != self._changes or time.monotonic() > self._listed_at + _FRESH_SECONDS:
-            self._ready, self._is_quiet = {}, False
-        if directory not in self._ready:
-            limits = directory.backend.limits
-            more = limits.concurrency - 1 if limits.remote and self._is_quiet else 0
-            batch = [directory, *itertools.islice(upcoming, more)]
-            batch = [each for each in batch if each not in self._ready]
-            self._ready |= zip(batch, trees.map_requests(self._list, batch, directory), strict=True)
-            self._listed_at = time.monotonic()
-        return self._ready.pop(directory)
-
-    def _list(self, directory: Location) -> _Listing:
-        try:
-            return sorted(entries(directory))
-        except errors.OpError as error:
-            return error
-
-
-def walk(
-    top: PathLike, topdown: bool = True, onerror: Callable[[errors.OpError], object] | None = None
-) -> Iterator[_Visit]:
-    """Yield each directory with the names of its directories and files, following links.
-
-    A missing directory is skipped, and other errors are raised; `onerror` gets both instead.
-    """
-    stack: list[tuple[str, Location] | _Visit] = [(spell(top), locate(top))]
-    listings = _ListingsAhead()
-    while stack:
-        item = stack.pop()
-        if len(item) == 3:  # A visit that was waiting for its directories.
-            yield item
-            continue
-        spelled, directory = item
-        found = listings.take(directory, (x[1] for x in reversed(stack) if len(x) == 2))
-        if isinstance(found, errors.OpError):
-            if onerror:
-                onerror(found)
-            elif not isinstance(found, errors.NotFoundError):
-                raise found
-            continue
-        inner = [name for name, is_directory in found if is_directory]
-        visit = (spelled, inner, [name for name, is_directory in found if not is_directory])
-        if topdown:
-            yield visit
-        else:
-            stack.append(visit)
-        stack += [(join(spelled, name), directory / name) for name in reversed(inner)]
-
-
 def mkdir(path: PathLike) -> None:
     """Make a directory whose parent exists, unless it is there already."""
     directory = locate(path)
@@ -147,10 +77,15 @@ def remove(path: PathLike) -> None:
 def rmtree(path: PathLike) -> None:
     """Delete a directory with everything in it, or a file. Links are deleted, not followed."""
     root = locate(path)
-    if _is_real_directory(found := root.find() or _stat_link(root)):
-        trees.delete_tree(root, found)
-    else:
+    trees.check_may_empty(root)
+    if root.can(Ability.RECURSIVE_LIST) and not root.can(Ability.DELETE_TREE):
+        trees.delete_listed(root, listing.survey(root))
+    elif not _is_real_directory(found := root.find() or _stat_link(root)):
         root.delete()
+    elif root.can(Ability.DELETE_TREE):
+        retry.persistently("delete", root.url, root.backend.delete_tree, root.path)
+    else:
+        trees.delete_listed(root, [found, *listing.list_tree(root)])
 
 
 def copy(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
@@ -174,10 +109,7 @@ def plan_copy(
 
 def copytree(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
     """Copy what is in the directory `src` into `dst`, in parallel. TensorFlow has no such call."""
-    source = locate(src)
-    if not source.stat().is_directory:
-        raise errors.FailedPreconditionError(f"{source.url!r} is a file, not a directory")
-    trees.copy_tree(source, locate(dst), overwrite=overwrite)
+    trees.copy_tree(locate(src), locate(dst), overwrite=overwrite)
 
 
 def rename(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
@@ -214,7 +146,7 @@ def rename(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
     if source.can(Ability.RENAME):
         retry.persistently(action, target.url, source.backend.rename, source.path, target.path)
     elif found.is_directory:
-        trees.move_tree(source, found, target)
+        trees.delete_listed(source, [found, *trees.copy_tree(source, target)])
     else:
         copy_files([Copy(source, found, target)])
         source.delete()
@@ -233,16 +165,6 @@ def get_registered_schemes() -> list[str]:
 
 def _find(path: PathLike) -> Stat | None:
     return locate(path).find() if spell(path) else None
-
-
-def entries(directory: Location) -> list[tuple[str, bool]]:
-    try:
-        entries = directory.names()
-    except errors.FailedPreconditionError:
-        if directory.stat().is_directory:
-            raise
-        raise errors.NotFoundError(f"{directory.url!r} is a file, not a directory") from None
-    return [entry for entry in entries if entry[0] not in UNREACHABLE_NAMES]
 
 
 def _stat(location: Location) -> Stat:

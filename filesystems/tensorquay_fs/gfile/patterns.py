@@ -9,7 +9,7 @@ from functools import partial
 from tensorquay_fs import errors
 from tensorquay_fs.location import UNREACHABLE_NAMES, Location
 from tensorquay_fs.registry import PathLike, locate, spell
-from tensorquay_fs.transfer.trees import map_requests
+from tensorquay_fs.transfer.listing import map_requests
 
 _SPECIAL = re.compile(r"[*?\[\\]")
 _ESCAPE_OR_SET = re.compile(r"\\(.)|\[([!^]?+)(\]?+(?:\\.|\[:\w+:\]|[^\]\\])*+)\]|\[", re.DOTALL)

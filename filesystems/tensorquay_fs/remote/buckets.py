@@ -6,9 +6,10 @@ directory's name is that directory too.
 """
 
 import contextlib
+import itertools
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
 from tensorquay_fs import errors
@@ -18,6 +19,7 @@ from tensorquay_fs.transfer.retry import TRANSIENT
 
 WRITER_TAG = "tensorquay-upload"
 """The metadata field that says which upload made an object."""
+_PAGE = 1000
 
 
 def nanoseconds(moment: datetime) -> int:
@@ -61,14 +63,16 @@ class BucketBackend(Backend):
         return False
 
     def stat(self, path: str) -> Stat:
-        found = None
-        if "/" in path:
-            with contextlib.suppress(errors.NotFoundError):
-                found = self.head(path)
-        if found is None:
-            if path and not self._has_keys(path) and "/" in path:
-                raise errors.NotFoundError("no such object")
-            return Stat(path, is_directory=True)
+        with contextlib.suppress(errors.NotFoundError):
+            return self.stat_file(path)
+        if path and not self._has_keys(path) and "/" in path:
+            raise errors.NotFoundError("no such object")
+        return Stat(path, is_directory=True)
+
+    def stat_file(self, path: str) -> Stat:
+        if "/" not in path:
+            raise errors.NotFoundError("it is a bucket")
+        found = self.head(path)
         with contextlib.suppress(errors.PermissionDeniedError):
             if not found.size and self._has_keys(path):
                 return found._replace(is_directory=True)
@@ -85,8 +89,13 @@ class BucketBackend(Backend):
         return self._entries(path, prefix, recursive=False)
 
     def list_recursive(self, path: str) -> Iterator[Stat]:
-        with contextlib.suppress(errors.NotFoundError):
-            yield from self._entries(path, "", recursive=True)
+        return self._entries(path, "", recursive=True)
+
+    def list_small_tree(self, path: str) -> Sequence[Stat] | None:
+        keys = self.scan(*bucket_and_prefix(path), recursive=True, page=_PAGE) if path else None
+        if keys is None or len(page := [*itertools.islice(keys, _PAGE)]) == _PAGE:
+            return None
+        return [*self._interpret(page, path, "", recursive=True)]
 
     def mkdir(self, path: str) -> None:
         if "/" in path:
@@ -110,8 +119,14 @@ class BucketBackend(Backend):
 
     def _entries(self, path: str, prefix: str, *, recursive: bool) -> Iterator[Stat]:
         bucket, directory = bucket_and_prefix(path)
+        keys = self.scan(bucket, directory + prefix, recursive=recursive, page=_PAGE)
+        return self._interpret(keys, path, prefix, recursive=recursive)
+
+    def _interpret(
+        self, keys: Iterable[Stat], path: str, prefix: str, *, recursive: bool
+    ) -> Iterator[Stat]:
         with_hidden, parents, empty = {path}, set(), []
-        for stat in self.scan(bucket, directory + prefix, recursive=recursive, page=1000):
+        for stat in keys:
             parents.add(parent := stat.path.rpartition("/")[0])
             if stat.path.endswith("/"):
                 if parent != path:
@@ -124,7 +139,7 @@ class BucketBackend(Backend):
                 yield stat
             else:
                 empty.append(stat)
-        if directory and not prefix and not parents:
+        if "/" in path and not prefix and not parents:
             raise errors.NotFoundError("no such directory")
         for parent in list(parents) if empty else ():
             while (parent := parent.rpartition("/")[0]) and parent not in parents:

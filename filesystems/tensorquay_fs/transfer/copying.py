@@ -1,7 +1,7 @@
 """Copying files: within the store where it can, and otherwise in parallel through memory."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -25,27 +25,37 @@ class Copy(NamedTuple):
     """As for `FileWrite`. A copy within the store does not check it."""
 
 
-def copy_files(copies: Sequence[Copy]) -> None:
+Watcher = Callable[[Copy], AbstractContextManager[object]]
+"""Is entered around each copy, on the thread that makes it."""
+
+
+def copy_files(copies: Sequence[Copy], around: Watcher = nullcontext) -> None:
     """Copy files from one store to one store. Each arrives as one whole version, or not at all."""
     if not copies:
         return
     ends = (copies[0].source.backend.limits, copies[0].target.backend.limits)
     workers = max(limits.concurrency for limits in ends)
     progress.report(planned=sum(copy.stat.size for copy in copies))
-    # Large files first, as the small ones tend to be the indexes that point to them.
-    at_once_above = {
-        max(ends[1].part_size, LEAST_FETCH): workers // _WORKERS_PER_LARGE_FILE,
-        LEAST_FETCH - 1: workers,
-        -1: max(limits.small_workers for limits in ends),
-    }
-    for size, at_once in at_once_above.items():
-        group = [copy for copy in copies if copy.stat.size > size]
-        copies = [copy for copy in copies if copy.stat.size <= size]
+
+    def copy_all(group: list[Copy], at_once: int) -> None:
         at_once = max(min(at_once, len(group)), 1)
-        parallel_map(partial(_copy, workers // at_once), group, at_once)
+
+        def watched(copy: Copy) -> None:
+            with around(copy):
+                _copy(copy, workers // at_once)
+
+        parallel_map(watched, group, at_once)
+
+    small = [copy for copy in copies if copy.stat.size < LEAST_FETCH]
+    others = [copy for copy in copies if copy.stat.size >= LEAST_FETCH]
+    large = [copy for copy in others if copy.stat.size > ends[1].part_size]
+    # Small files last, as they tend to be the indexes that point to the others.
+    copy_all(large, workers // _WORKERS_PER_LARGE_FILE)
+    copy_all([copy for copy in others if copy.stat.size <= ends[1].part_size], workers)
+    copy_all(small, max(limits.small_workers for limits in ends))
 
 
-def _copy(workers: int, copy: Copy) -> None:
+def _copy(copy: Copy, workers: int) -> None:
     source, stat, target, expect = copy
     if source.backend is target.backend and source.path == target.path:
         progress.report(done=stat.size)

@@ -23,7 +23,7 @@ CLEAN_UP_SECONDS = 2.0
 _LOOKING = ("find", "list", "open", "read")
 
 changes = 0
-"""Goes up whenever this process asks any store to change something."""
+"""Goes up whenever a store may have changed something for this process."""
 _patience: ContextVar[float] = ContextVar("patience", default=math.inf)
 _jitter = random.SystemRandom()  # Leaves a training job's seeded generator alone.
 
@@ -116,17 +116,17 @@ def _count(action: str) -> None:
 
 def once(action: str, url: str, request: Callable[..., T], *arguments: object) -> T:
     """Make a request that must not be repeated."""
-    _count(action)
     try:
         return request(*arguments)
     except (OSError, errors.OpError) as error:
         failure = translate(error, action, url)
+    finally:
+        _count(action)
     raise failure
 
 
 def persistently(action: str, url: str, request: Callable[..., T], *arguments: object) -> T:
     """Make a request, and again after each passing failure until `retry_seconds` are up."""
-    _count(action)
     backoff = None
     while True:
         try:
@@ -134,6 +134,8 @@ def persistently(action: str, url: str, request: Callable[..., T], *arguments: o
         except (OSError, errors.OpError) as error:
             backoff = backoff or Backoff()
             backoff.wait_or_raise(translate(error, action, url))
+        finally:
+            _count(action)
 
 
 @contextmanager

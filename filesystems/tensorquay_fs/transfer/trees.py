@@ -1,67 +1,17 @@
-"""Listing, copying, moving and deleting whole directories."""
+"""Making, copying and deleting whole directories."""
 
 import contextlib
 import functools
-import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from tensorquay_fs import errors
 from tensorquay_fs.backend import Ability, Stat
 from tensorquay_fs.location import Location, delete_files
 from tensorquay_fs.transfer.copying import Copy, copy_files
-from tensorquay_fs.transfer.parallel import parallel_map
+from tensorquay_fs.transfer.listing import list_or_describe, list_tree, map_requests, survey
 from tensorquay_fs.transfer.retry import persistently
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-
-def map_requests(request: Callable[[T], R], items: Sequence[T], store: Location) -> list[R]:
-    """Make a small request for each item, in parallel if the store is remote."""
-    limits = store.backend.limits
-    return parallel_map(request, items, limits.small_workers if limits.remote else 1)
-
-
-def list_directory_or_file(location: Location) -> list[Stat]:
-    """Describe a directory's children, or a file itself, as `ls` does."""
-    try:
-        return location.children()
-    except (errors.NotFoundError, errors.FailedPreconditionError):
-        if (found := location.stat()).is_directory:
-            raise
-        return [found]
-
-
-def list_tree(root: Location, *, follow_links: bool = False) -> list[Stat]:
-    """Describe what is below a directory. Directories that only their files imply may be absent."""
-    if root.can(Ability.RECURSIVE_LIST):
-        return root.descendants()
-
-    def children(directory: Stat) -> list[Stat]:
-        if directory.is_link:
-            _refuse_cycle(directory.path)
-        try:
-            return root.at(directory.path).children()
-        except errors.NotFoundError:  # Deleted since its parent was listed.
-            return []
-
-    found, level = [], root.children()
-    while level:
-        found += level
-        inner = [stat for stat in level if stat.is_directory and (follow_links or not stat.is_link)]
-        level = list(itertools.chain.from_iterable(map_requests(children, inner, root)))
-    return found
-
-
-def list_tree_or_file(location: Location) -> list[Stat]:
-    """Describe all that is below a directory, or a file itself."""
-    with contextlib.suppress(errors.NotFoundError, errors.FailedPreconditionError):
-        if found := list_tree(location):
-            return found
-    return list_tree(location) if (itself := location.stat()).is_directory else [itself]
 
 
 def make_directory(directory: Location) -> None:
@@ -71,7 +21,7 @@ def make_directory(directory: Location) -> None:
     elif (found := directory.find()) is None:
         _mkdir(directory)
     elif not found.is_directory:
-        raise errors.FailedPreconditionError(f"{directory.url!r} is a file, not a directory")
+        raise _not_a_directory(directory)
 
 
 def copy_tree(source: Location, target: Location, *, overwrite: bool = True) -> list[Stat]:
@@ -79,7 +29,10 @@ def copy_tree(source: Location, target: Location, *, overwrite: bool = True) -> 
 
     Returns what was copied. Names and clashes are checked before anything is written.
     """
-    entries = list_tree(source, follow_links=True)
+    everything = functools.partial(list_tree, follow_links=True)
+    entries = list_or_describe(source, everything)
+    if entries and entries[0].path == source.path:
+        raise _not_a_directory(source)
     copies, directories = [], set()
     for stat in entries:
         copy = functools.reduce(child, check_inside(source, stat), target)
@@ -87,10 +40,11 @@ def copy_tree(source: Location, target: Location, *, overwrite: bool = True) -> 
             directories.add(copy)
         else:
             copies.append(Copy(source.at(stat.path), stat, copy))
-    if (found := target.find()) and not found.is_directory:
-        raise errors.FailedPreconditionError(f"{target.url!r} is a file, not a directory")
-    if found and not overwrite:
-        taken = {stat.path for stat in list_tree(target, follow_links=True)}
+    with contextlib.suppress(errors.NotFoundError):
+        found, *inside = [target.find_file()] if overwrite else survey(target, everything)
+        if found and not found.is_directory:
+            raise _not_a_directory(target)
+        taken = {stat.path for stat in inside if stat}
         if clash := next((copy.target for copy in copies if copy.target.path in taken), None):
             raise errors.AlreadyExistsError(f"{clash.url!r} already exists")
     prepare_directories({target, *directories}, {copy.target.parent for copy in copies}, target)
@@ -106,20 +60,6 @@ def prepare_directories(wanted: set[Location], with_files: set[Location], store:
     else:  # Only those that would be empty need a mark.
         implied = with_files | {directory.parent for directory in wanted}
         map_requests(_mkdir, list(wanted - implied), store)
-
-
-def move_tree(source: Location, found: Stat, target: Location) -> None:
-    """Copy a directory, then delete what was copied: a rename for stores that have none."""
-    delete_listed(source, [found, *copy_tree(source, target)])
-
-
-def delete_tree(root: Location, found: Stat) -> None:
-    """Delete a directory with everything in it. Links are deleted, not followed."""
-    check_may_empty(root)
-    if root.can(Ability.DELETE_TREE):
-        persistently("delete", root.url, root.backend.delete_tree, root.path)
-    else:
-        delete_listed(root, [found, *list_tree(root)])
 
 
 def check_may_empty(root: Location) -> None:
@@ -154,12 +94,14 @@ def _remove_directory(directory: Location) -> None:
 def delete_listed(store: Location, entries: Sequence[Stat], *, keep_occupied: bool = False) -> None:
     """Delete files, links and then directories, but nothing that one of the links leads to."""
     entries = not_behind_links(store, entries)
-    files = [stat for stat in entries if stat.is_link or stat.version or not stat.is_directory]
-    delete_files([store.at(stat.path) for stat in files])
+    files = [x.path for x in entries if x.is_link or x.version or not x.is_directory]
     by_depth: dict[int, list[Location]] = {}
-    for stat in entries:
-        if stat.is_directory and not stat.is_link:
-            by_depth.setdefault(len(Path(stat.path).parts), []).append(store.at(stat.path))
+    for path in (stat.path for stat in entries if stat.is_directory and not stat.is_link):
+        if marker := store.backend.marker(path):
+            files.append(marker)
+        else:
+            by_depth.setdefault(len(Path(path).parts), []).append(store.at(path))
+    delete_files([store.at(path) for path in files])
 
     def remove(directory: Location) -> None:
         if not (keep_occupied and directory.can(Ability.DIRECTORIES) and directory.names()):
@@ -198,12 +140,9 @@ def child(directory: Location, name: str) -> Location:
     return inside
 
 
+def _not_a_directory(file: Location) -> errors.OpError:
+    return errors.FailedPreconditionError(f"{file.url!r} is a file, not a directory")
+
+
 def _unsafe(entry: Location, name: str) -> errors.OpError:
     return errors.InvalidArgumentError(f"{entry.url!r} cannot be used: {name!r} is not a safe name")
-
-
-def _refuse_cycle(link: str) -> None:
-    if any(os.path.samefile(link, parent) for parent in Path(link).absolute().parents):
-        raise errors.FailedPreconditionError(
-            f"the link {link!r} leads to a directory that holds it"
-        )

@@ -89,6 +89,9 @@ class S3Backend(BucketBackend):
     def delete(self, path: str) -> None:
         self._client.call("delete_object", **address(path))
 
+    def marker(self, path: str) -> str | None:
+        return f"{path}/" if "/" in path else None
+
     def delete_files(self, paths: Sequence[str]) -> None:
         batches: dict[str, Any] = {}
         for path in paths:

@@ -1,18 +1,16 @@
 """What each call from TensorFlow does. Arguments are integers, most of them addresses."""
 
 import itertools
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tensorquay_fs import Location, errors, gfile, locate
-from tensorquay_fs.gfile.operations import entries
 from tensorquay_fs.transfer import trees
 from tensorquay_fs.transfer.read_ahead import ReadAhead
 from tensorquay_tensorflow import _shim, abi, shards
 from tensorquay_tensorflow.files import GrowingFile, Output, open_reader
+from tensorquay_tensorflow.walking import Walk
 
 _DONE = (0, 0, b"")
-_LISTING_SECONDS = 1.0
 
 
 def _named(address: int) -> Location:
@@ -21,22 +19,6 @@ def _named(address: int) -> Location:
 
 def _at(address: int) -> Location:
     return shards.settled(_named(address))
-
-
-class _JustListed:
-    """The files of a listing. `walk` asks at once if each is a directory, which is a request."""
-
-    def __init__(self, urls: Iterable[str]) -> None:
-        self._urls, self._used = set(urls), time.monotonic()
-
-    def has(self, url: str) -> bool:
-        """Answers once for each file, and only while the questions keep coming."""
-        previous, self._used = self._used, time.monotonic()
-        if self._used - previous > _LISTING_SECONDS:
-            self._urls.clear()
-        found = url in self._urls
-        self._urls.discard(url)
-        return found
 
 
 class Slots:
@@ -48,12 +30,10 @@ class Slots:
         self.outputs: dict[int, Output] = {}
         self._readers: dict[int, ReadAhead | GrowingFile] = {}
         self._handles = itertools.count(1)
-        self._listed: _JustListed | None = None
+        self._walk = Walk()
         self._gifts = abi.Gifts(_shim.connect_to(self._dispatch, set_status))
 
     def _dispatch(self, slot: str, a: int, b: int, c: int, d: int) -> tuple[int, int, bytes]:
-        if slot not in ("read", "is_directory"):
-            self._listed = None
         try:
             value = getattr(self, slot)(a, b, c, d)
         except Exception as error:
@@ -147,15 +127,13 @@ class Slots:
         out.length, out.mtime_nsec, out.is_directory = gfile.stat(_at(url))
 
     def is_directory(self, filesystem: int, url: int, *_: int) -> int:
-        place, listed = _at(url), self._listed
-        if (listed and listed.has(place.url)) or not gfile.stat(place).is_directory:
+        known = self._walk.is_directory(place := _at(url))
+        if not (gfile.stat(place).is_directory if known is None else known):
             raise errors.FailedPreconditionError(f"{place.url!r} is not a directory")
         return True
 
     def get_children(self, filesystem: int, url: int, out: int, _: int) -> int:
-        found = entries(directory := _at(url))
-        self._listed = _JustListed((directory / name).url for name, is_dir in found if not is_dir)
-        return self._give(sorted({name for name, _ in found}), out)
+        return self._give(list(dict(self._walk.children(_at(url)))), out)
 
     def get_matching_paths(self, filesystem: int, pattern: int, out: int, _: int) -> int:
         return self._give(gfile.glob(abi.text(pattern)), out)
