@@ -457,3 +457,13 @@ def test_an_edited_list_keeps_its_steps_and_metrics(tmp_path, line_end):
     file.write_bytes(f"# A note.\n{file.read_text()}".replace("\n", line_end).encode("utf-8-sig"))
     assert tq.CheckpointManager(tmp_path, best=("loss", "min"), read_only=True).best_step == 1
     assert step_of(tq.load(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("duration", [0, np.float32(0), np.int64(0), datetime.timedelta(0)])
+def test_a_duration_is_a_timedelta_or_any_number(tmp_path, duration):
+    with tq.CheckpointManager(tmp_path, max_to_keep=1, keep_for=duration) as manager:
+        for step in (1, 2):
+            manager.save(step, {"step": step})
+    assert list(manager.follow(duration)) == manager.steps == [2]
+    with pytest.raises(tq.errors.InvalidArgumentError, match="timeout must be"):
+        next(manager.follow("10s"))

@@ -1,12 +1,14 @@
 """`tq.Group`, and the meetings in which its processes agree on something."""
 
 import contextlib
+import datetime
 import json
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
+from tensorquay.arguments import seconds
 from tensorquay.hosts.mailboxes import Mailbox, job_mailbox, mailbox_of
 from tensorquay_fs import errors
 
@@ -24,10 +26,11 @@ class Group:
             writing. The others wait twice as long for rank 0.
     """
 
-    def __init__(self, processes: Any, timeout: float = 1800.0) -> None:
-        if not (isinstance(timeout, int | float) and timeout > 0):
-            raise errors.InvalidArgumentError(f"timeout must be seconds above 0, not {timeout!r}")
-        self._mailbox, self.timeout = mailbox_of(processes), timeout
+    def __init__(self, processes: Any, timeout: float | datetime.timedelta = 1800.0) -> None:
+        self.timeout = seconds(timeout, "timeout")
+        if not self.timeout:
+            raise errors.InvalidArgumentError("timeout must be above 0 seconds")
+        self._mailbox = mailbox_of(processes)
         self.rank, self.size = self._mailbox.rank, self._mailbox.size
 
     def meet(self) -> "Meeting":
@@ -149,10 +152,10 @@ class Meeting:
                 self._mailbox.delete(used)
         return json.loads(zlib.decompress(data))
 
-    def _receive(self, keys: dict[int, str], seconds: float) -> list[Any]:
+    def _receive(self, keys: dict[int, str], patience: float) -> list[Any]:
         """Wait for a message from each of these ranks. The first failure among them is raised."""
         values: dict[int, Any] = {}
-        for _ in _polls(seconds):
+        for _ in _polls(patience):
             for rank in keys.keys() - values.keys():
                 if (envelope := self._take(keys[rank])) is None:
                     continue
@@ -164,16 +167,16 @@ class Meeting:
         silent = sorted(keys.keys() - values.keys())
         listed = ", ".join(map(str, silent[:20])) + ", ..." * (len(silent) > 20)
         raise errors.DeadlineExceededError(
-            f"rank {listed} did not answer within {seconds:g} seconds. Every rank of the group "
+            f"rank {listed} did not answer within {patience:g} seconds. Every rank of the group "
             "must make the same calls; tq.Group(..., timeout=) allows more time"
         )
 
 
-def _polls(seconds: float) -> Iterator[None]:
+def _polls(patience: float) -> Iterator[None]:
     """Yield at once, and then ever less often, so that waiting adds at most an eighth."""
     start = time.monotonic()
     yield
-    while (waited := time.monotonic() - start) < seconds:
+    while (waited := time.monotonic() - start) < patience:
         time.sleep(min(1e-4 + waited / 8, _LONGEST_SLEEP))
         yield
 

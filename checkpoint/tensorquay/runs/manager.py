@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-from tensorquay.arguments import whole_number
+from tensorquay.arguments import seconds, whole_number
 from tensorquay.bundle.opening import reading
 from tensorquay.bundle.stored import Stored
 from tensorquay.hosts.group import as_group
@@ -161,14 +161,14 @@ class CheckpointManager:
                 self._current = record.step, record.metrics
                 return tree
 
-    def follow(self, timeout: float | None = None) -> Iterator[int]:
+    def follow(self, timeout: float | datetime.timedelta | None = None) -> Iterator[int]:
         """Give the latest step, then each one saved after it, unless it is pruned before its turn.
 
         Ends once nothing new has come for `timeout` seconds, if that is given.
         """
         remote = self._ledger.directory.backend.limits.remote
         interval = _REMOTE_POLL_SECONDS if remote else _LOCAL_POLL_SECONDS
-        patience = math.inf if timeout is None else timeout
+        patience = math.inf if timeout is None else seconds(timeout, "timeout")
         seen = {record.identity for record in self._records()[:-1]}
         deadline = time.monotonic() + patience
         while True:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from tensorquay.arguments import whole_number
+from tensorquay.arguments import seconds, whole_number
 from tensorquay.runs.records import Record
 from tensorquay_fs import errors
 
@@ -27,7 +27,7 @@ class Retention:
     ) -> None:
         self._last = None if max_to_keep is None else whole_number(max_to_keep, "max_to_keep", 1)
         self._every = None if keep_every is None else whole_number(keep_every, "keep_every", 1)
-        self._seconds = None if keep_for is None else _seconds(keep_for)
+        self._seconds = None if keep_for is None else seconds(keep_for, "keep_for")
         self._metric: str | None
         self._metric, self._sign, self._best_count = (None, 1, 0) if best is None else _rule(best)
 
@@ -36,7 +36,7 @@ class Retention:
             checked = {name: float(value) for name, value in (metrics or {}).items()}
             if not all(isinstance(name, str) for name in checked):
                 raise TypeError("a name is not a string")
-        except (TypeError, ValueError, AttributeError) as error:
+        except (TypeError, ValueError, AttributeError, OverflowError) as error:
             raise errors.InvalidArgumentError(
                 f"metrics must map names to numbers: {error}"
             ) from error
@@ -67,15 +67,6 @@ class Retention:
             for record in records[: -self._last]
             if not (record.kept or record.time > young or self.is_milestone(record.step))
         } - {record.name for record in self.best(records)}
-
-
-def _seconds(duration: Any) -> float:
-    seconds = duration.total_seconds() if isinstance(duration, datetime.timedelta) else duration
-    if not isinstance(seconds, int | float) or not seconds >= 0:
-        raise errors.InvalidArgumentError(
-            f"keep_for must be a timedelta or a number of seconds, not {duration!r}"
-        )
-    return seconds
 
 
 def _rule(best: Any) -> tuple[str, int, int]:
