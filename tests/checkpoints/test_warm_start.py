@@ -275,9 +275,62 @@ def test_one_array_takes_two_values_only_if_they_are_equal(tmp_path, form, rows)
         ({"select": "x*/*"}, "select: nothing"),
         ({"cast": True}, "need a tree"),
         ({"select": 3}, "expected a name"),
+        ({"rename": {"step": 3}}, "rename: a new name must be"),
+        ({"rename": lambda name: True}, "rename: a new name must be"),
+        ({"into": {"step": object()}, "allow_missing": "step"}, "'step': a object is not"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_mistakes_are_named(prefix, options, message):
     with pytest.raises(Invalid, match=message):
         tq.load(prefix, **options)
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize(
+    ("make", "pattern"),
+    [
+        (lambda: [1, 2], "new"),
+        (lambda: [1, 2], "new/1"),
+        (list, "new"),
+        (dict, "new"),
+        (Holder, "new"),
+        (lambda: tq.Slots({"m": B.copy()}), "new/m"),
+        (lambda: tq.PerRank({"seed": 1}), "new"),
+    ],
+    ids=range(7),
+)
+def test_allow_missing_takes_a_name_whatever_was_saved(memory_url, make, pattern, is_saved, skip):
+    saved = {"step": 7, "m": tq.Slots(B)} | ({"new": make()} if is_saved else {})
+    prefix, into = tq.save(f"{memory_url}/ckpt", saved), {"step": 0, "new": make()}
+    patterns = [pattern, "new/*"] if "/" in pattern else pattern
+    assert tq.load(prefix, into, allow_missing=patterns, skip_slot_variables=skip)["step"] == 7
+
+
+def test_a_pattern_reaches_inside_per_rank_state(memory_url):
+    prefix = tq.save(f"{memory_url}/ckpt", {"own": tq.PerRank({"seed": 1})})
+    into = {"own": tq.PerRank({"seed": 0, "new": 5})}
+    with pytest.raises(Invalid, match="'own/0/new': not in the checkpoint"):
+        tq.load(prefix, into, select="own")
+    assert tq.load(prefix, into, allow_missing="own")["own"].tree == {"seed": 1, "new": 5}
+
+
+@pytest.mark.parametrize("empty", [list, tuple, dict])
+@pytest.mark.parametrize("saved", [B, 3, {"a": B}, [B]], ids=range(4))
+def test_an_empty_container_takes_whatever_was_saved(memory_url, empty, saved):
+    loaded = tq.load(tq.save(f"{memory_url}/ckpt", {"history": saved}), {"history": empty()})
+    expected = tuple(saved) if (empty, type(saved)) == (tuple, list) else saved
+    assert_same(loaded, {"history": expected})
+
+
+@pytest.mark.parametrize("member", [[1], {"a": 1}, (B,)], ids=range(3))
+def test_what_a_set_cannot_hold_changes_nothing(memory_url, member):
+    into = {"w": np.zeros(3), "seen": {1}}
+    with pytest.raises(Invalid, match="'seen': a set here"):
+        tq.load(tq.save(f"{memory_url}/ckpt", {"w": B, "seen": [member]}), into)
+    assert_same(into, {"w": np.zeros(3), "seen": {1}})
+
+
+def test_a_string_gives_way_to_a_saved_number(memory_url):
+    assert tq.load(tq.save(f"{memory_url}/ckpt", [np.int32(3)]), ["auto"]) == [3]

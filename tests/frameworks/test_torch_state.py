@@ -455,3 +455,13 @@ def test_an_expanded_tensor_takes_only_rows_that_are_alike(prefix):
     with pytest.raises(ValueError, match="shares memory"):
         tq.load(tq.save(prefix, [torch.arange(6.0).reshape(2, 3)]), [expanded])
     assert tq.load(tq.save(prefix, [torch.ones(2, 3)]), [expanded])[0].all()
+
+
+@pytest.mark.parametrize("view", [torch.conj, lambda x: x.conj().imag, lambda x: x[1:].conj()])
+def test_lazily_conjugated_views_must_agree(view, prefix):
+    values, memory = torch.tensor([1 + 2j, 3, -4j]), torch.zeros(3, dtype=torch.complex64)
+    with pytest.raises(ValueError, match="shares memory"):
+        tq.load(tq.save(prefix, [values, view(values.conj())]), [memory, view(memory)])
+    assert not memory.any()
+    tq.load(tq.save(prefix, [values, view(values)]), [memory, view(memory)])
+    assert torch.equal(memory, values)

@@ -47,6 +47,8 @@ class Memory(NamedTuple):
     itemsize: int
     box: Box | None = None
     """The part of the tensor that it holds, if not all."""
+    flips: Sequence[np.ufunc] = ()
+    """What turns its values into those in memory, for a lazy conjugate or negation."""
 
 
 class Target(ABC):

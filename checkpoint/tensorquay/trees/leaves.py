@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias
 
 from tensorquay.bundle.stored import Want, allocate, unwrap
@@ -11,7 +11,7 @@ from tensorquay.trees.description import GAP, VALUE_TYPES, Ref
 from tensorquay.trees.kinds import Array, Converted, Replacing
 from tensorquay.trees.mismatches import Mismatches
 from tensorquay.trees.saved import Saved
-from tensorquay_core.dtypes import DType
+from tensorquay_core.dtypes import DType, string
 from tensorquay_fs import errors
 
 Finish: TypeAlias = Callable[[], Any]
@@ -83,7 +83,7 @@ class Leaves:
         if self._is_narrow_float(saved):  # As a Python float, it would go on in 64 bits.
             is_torch = saved.form == description.TORCH_FORM
             return self.fresh(saved if is_torch else Ref(saved.key, "scalar"))
-        text = Ref(saved.key, "str" if isinstance(value, str) else "")
+        text = Ref(saved.key, "str" if isinstance(value, str) and entry.dtype is string else "")
         target = Replacing(entry.dtype, (), lambda loaded, _: text.present(loaded).item())
         self._targets[target.identity()] = target, saved, name
         return target.finish
@@ -102,6 +102,8 @@ class Leaves:
         if kind.collection and type(saved) in (list, tuple):
             if any(item is GAP for item in saved):
                 raise errors.InvalidArgumentError("it takes all of its saved items, or none")
+            if isinstance(node, set | frozenset) and not _is_hashable(saved):
+                raise errors.InvalidArgumentError("a set here, but it cannot hold what was saved")
             load = self.fresh(saved)
             return lambda: kind.revive(node, load())
         if not kind.collection and type(saved) in VALUE_TYPES:
@@ -156,6 +158,10 @@ def _castable(stored: DType, wanted: DType) -> bool:
     if stored.numpy.hasobject or wanted.numpy.hasobject:
         return False
     return wanted.is_complex or not stored.is_complex
+
+
+def _is_hashable(items: Iterable[Any]) -> bool:
+    return all(type(x) in VALUE_TYPES or (type(x) is tuple and _is_hashable(x)) for x in items)
 
 
 def _describe(node: Any) -> str:

@@ -48,6 +48,7 @@ class Match:
                 saved = self._saved.by_name.get(name, GAP)
             if roles & self._skip and isinstance(kind, Array | Value | Converted):
                 self.met_slots = True
+                self._mismatches.names.append(name)
                 return None
             if isinstance(kind, Array):
                 if saved is GAP:
@@ -62,10 +63,13 @@ class Match:
             if isinstance(kind, Converted):
                 return self._leaves.converted(kind, node, saved, name, roles)
             if kind.shared and self._was_visited(node, saved, name):
+                self._mismatches.names.append(name)
                 return None
             if isinstance(kind, Container):
                 node = node if kind.shared else self._unshared(node, saved, name)
                 if not roles & self._skip and (whole := self._whole(node, saved, depth)):
+                    found = skeletons.leaves(node, ((dict, name),) if name else ())
+                    self._mismatches.names += [leaf.name for leaf in found]
                     return whole
                 return self._branch(kind.open(node), saved, name, depth, roles)
             return self._optimizer(kind, node, saved, name, depth, roles)
@@ -73,6 +77,7 @@ class Match:
             if saved is GAP:  # Harmless if it was not asked for.
                 self._mismatches.missing(name)
             else:
+                self._mismatches.names.append(name)
                 self._mismatches.faults.append(f"{name!r}: {error}")
             return None
 
@@ -120,6 +125,8 @@ class Match:
             raise errors.InvalidArgumentError(
                 "it has no variables to load into yet. Build it first"
             )
+        if not branch.children:
+            self._mismatches.names.append(name)
         steps, roles = {}, roles | branch.role
         names = list(map(description.local_name, branch.children))
         pairs = zip(branch.children.items(), names, _counterparts(names, saved), strict=True)
@@ -176,7 +183,6 @@ class Match:
                 )
                 self._mismatches.missing(name, reason=reason)
                 return None
-            self._mismatches.names.append(name)
             saved, name = saved[rank], f"{name}/{rank}" if name else str(rank)
         inner = kind.inner(node)
         if kind.role & marks.SLOT and saved is GAP and type(inner) is dict and not inner:
@@ -194,24 +200,24 @@ class Match:
 
     def _whole(self, node: Any, saved: Any, depth: int) -> Finish | None:
         """An empty dict, or a list or tuple of Python values, takes all that was saved for it."""
-        is_dict = isinstance(node, dict)
-        if is_dict:
-            takes_all = not node and type(saved) is dict
+        if isinstance(node, dict):
+            is_open, alike = not node, type(saved) is dict
         else:
-            takes_all = (
-                type(node) in (list, tuple)
-                and type(saved) in (list, tuple)
-                and _is_plain(node, depth)
-            )
-            takes_all = takes_all and not any(item is GAP for item in saved)
-        if not takes_all:
+            is_open = type(node) in (list, tuple) and _is_plain(node, depth)
+            alike = type(saved) in (list, tuple)
+        is_partial = type(saved) in (list, tuple) and any(item is GAP for item in saved)
+        if not is_open or saved is GAP or is_partial:
             return None
+        if not alike:
+            if node or type(node) not in (dict, list, tuple):
+                return None
+            return None if self._saved.without_skipped(saved) is GAP else self._leaves.fresh(saved)
         load = self._leaves.fresh(saved)
 
         def finish() -> Any:
             if type(node) is tuple:
                 return tuple(load())
-            if is_dict:
+            if isinstance(node, dict):
                 for key, child in load().items():
                     node[key] = child
             else:

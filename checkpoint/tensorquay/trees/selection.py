@@ -134,7 +134,8 @@ def _gaps(dropped: Mapping[int, Leaf], kept: Iterable[Leaf]) -> dict[int, Leaf]:
 
 def _new_names(old: Names, rename: Renaming, url: str) -> dict[int, str | None]:
     if callable(rename):
-        return {at: new for at, name in enumerate(old.names) if (new := rename(name)) != name}
+        new = (_checked(rename(name)) for name in old.names)
+        return {at: name for at, name in enumerate(new) if name != old.names[at]}
     if not isinstance(rename, Mapping):
         raise errors.InvalidArgumentError(
             "rename must map stored names to new ones, or be a function"
@@ -142,12 +143,20 @@ def _new_names(old: Names, rename: Renaming, url: str) -> dict[int, str | None]:
     moved: dict[int, str | None] = {}
     unmatched = []
     for stem in sorted(_strings(rename), key=len):  # The longest that matches has the last word.
-        hits, target = list(old.under(stem)), rename[stem]
+        hits, target = list(old.under(stem)), _checked(rename[stem])
         unmatched += [stem] * (not hits)
         for at, rest in hits:
             moved[at] = None if target is None else _joined(keys.short_name(target), stem, rest)
     old.refuse_unmatched(unmatched, "rename", repr(url))
     return moved
+
+
+def _checked(name: Any) -> str | None:
+    if not isinstance(name, str | None):
+        raise errors.InvalidArgumentError(
+            f"rename: a new name must be a string, or None to drop it, not {name!r}"
+        )
+    return name
 
 
 def _joined(target: str, stem: str, rest: str) -> str:

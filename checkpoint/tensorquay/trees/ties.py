@@ -140,6 +140,8 @@ def _rehearse(stored: Stored, views: Sequence[_View]) -> tuple[str, str] | None:
         target, ref, name = view.pair
         values = np.empty(view.memory.shape, target.dtype.numpy)
         stored.fill([Want(ref.key, values, view.memory.box)])
+        for flip in view.memory.flips:
+            flip(values, out=values)
         cells = values[..., None] if is_text else values[..., None].view(cell)
         if (twins := writer[(writer > 0) & (held != cells)]).size:
             return name, views[twins[0] - 1].pair[2]

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorquay.bundle import boxes
@@ -99,14 +100,13 @@ class InTensor(Target):
 
     def memory(self) -> Memory | None:
         local = self._local
-        if local.is_conj() or local.is_neg() or not (address := local.data_ptr()):
+        if not (address := local.data_ptr()):
             return None
         size = local.element_size()
         strides = tuple(size * stride for stride in local.stride())
         space = str(local.device)
-        if local.device.type not in (
-            "cpu",
-            "cuda",
-        ):  # There an address may be a handle and an offset.
+        if not (local.is_cpu or local.is_cuda):  # An address may be a handle and an offset.
             space += f" {local.untyped_storage().data_ptr()}"
-        return Memory(space, address, tuple(local.shape), strides, size, self._box)
+        lazy = {np.conjugate: local.is_conj(), np.negative: local.is_neg()}
+        flips: list[np.ufunc] = [flip for flip, pending in lazy.items() if pending]
+        return Memory(space, address, tuple(local.shape), strides, size, self._box, flips)
