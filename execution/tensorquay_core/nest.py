@@ -1,20 +1,34 @@
 """Nested lists, tuples, named tuples and dicts. Dicts are walked in the order of their keys."""
 
 import copy
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from tensorquay_fs.errors import InvalidArgumentError
 
+# Not every `Mapping`: walking one such as an open checkpoint would read it all.
+MAPPINGS = (dict, UserDict)
+SEQUENCES = (list, tuple, deque, UserList)
+
 
 def is_nested(structure: Any) -> bool:
-    return isinstance(structure, list | tuple | dict)
+    return isinstance(structure, SEQUENCES + MAPPINGS)
+
+
+def _keys(mapping: Iterable[Any]) -> list[Any]:
+    try:
+        return sorted(mapping)
+    except TypeError:
+        raise InvalidArgumentError(
+            f"the keys of a dict must be sortable, unlike {list(mapping)[:10]}"
+        ) from None
 
 
 def flatten(structure: Any) -> list[Any]:
-    if isinstance(structure, dict):
-        structure = [structure[key] for key in sorted(structure)]
-    elif not isinstance(structure, list | tuple):
+    if isinstance(structure, MAPPINGS):
+        structure = [structure[key] for key in _keys(structure)]
+    elif not isinstance(structure, SEQUENCES):
         return [structure]
     return [leaf for child in structure for leaf in flatten(child)]
 
@@ -25,12 +39,12 @@ def pack_sequence_as(structure: Any, flat_sequence: Iterable[Any]) -> Any:
 
 
 def _pack(structure: Any, leaves: Iterator[Any]) -> Any:
-    if isinstance(structure, dict):
+    if isinstance(structure, MAPPINGS):
         packed = copy.copy(structure)
-        for key in sorted(structure):
+        for key in _keys(structure):
             packed[key] = _pack(structure[key], leaves)
         return packed
-    if isinstance(structure, list | tuple):
+    if isinstance(structure, SEQUENCES):
         children = [_pack(child, leaves) for child in structure]
         return getattr(structure, "_make", type(structure))(children)
     return next(leaves)
@@ -50,8 +64,8 @@ def map_structure(function: Callable[..., Any], *structures: Any) -> Any:
 
 def outline(structure: Any) -> Hashable:
     """Return a value that is equal for structures that differ only in their leaves."""
-    if isinstance(structure, dict):
-        return dict, *[(key, outline(structure[key])) for key in sorted(structure)]
-    if isinstance(structure, list | tuple):
+    if isinstance(structure, MAPPINGS):
+        return dict, *[(key, outline(structure[key])) for key in _keys(structure)]
+    if isinstance(structure, SEQUENCES):
         return type(structure), *map(outline, structure)
     return None

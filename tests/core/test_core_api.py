@@ -417,10 +417,11 @@ def test_a_first_generation_training_loop_runs_unchanged(tf, optimizer):
             labels, rate = v1.placeholder(tf.int32, [None]), v1.placeholder(tf.float32, [])
             w = tf.Variable(X[0, 0, 0])
             loss = tf.reduce_mean(tf.square(tf.gather(w + 0, labels) - 1))
-            step = getattr(v1.train, optimizer)(rate).minimize(loss)
+            count = tf.Variable(0, trainable=False)
+            step = getattr(v1.train, optimizer)(rate).minimize(loss, global_step=count)
             v1.global_variables_initializer().run()
             feeds = {labels: np.array([0.0, 2.0]), rate: 0.1}
-            return [session.run([step, loss], feeds) for _ in range(4)], w.eval()
+            return [session.run([step, loss], feeds) for _ in range(4)], w.eval(), count.eval()
 
     assert_same(run(core), run(tf))
 

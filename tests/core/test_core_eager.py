@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, UserDict, UserList, deque
 
 import numpy as np
 import pytest
@@ -186,6 +186,7 @@ def test_modules_list_variables_in_tensorflows_order(tf):
         child.w, child.frozen = tf.Variable(1), tf.Variable(2, trainable=False)
         root.z, root.layers, root.text = tf.Variable(3), [child, {"b": tf.Variable(4)}], "x"
         root.again, child.parent = root.z, root
+        root.queue, root.table = deque([tf.Variable(5)]), UserDict(a=UserList([tf.Variable(6)]))
         return [int(v) for v in root.variables], [int(v) for v in root.trainable_variables]
 
     assert values(core) == values(tf)
@@ -394,3 +395,23 @@ def test_the_checker_exposes_a_wrong_gradient():
     (by_tape,), (by_differences,) = core.test.compute_gradient(wrong, [np.array([1.0, 3.0])])
     assert by_tape.tolist() == [[1, 0], [0, 3]]
     np.testing.assert_allclose(by_differences, [[2, 0], [0, 6]])
+
+
+def test_large_integers_convert_exactly_or_not_at_all():
+    for values in ([2**63 + 1, 1], [2**64 - 1, 0]):
+        assert core.constant(values, core.uint64).numpy().tolist() == values
+        with pytest.raises(InvalidArgumentError, match="out of range for int64"):
+            core.constant(values, core.int64)
+    assert core.constant([10**23, 1], core.float64).numpy().tolist() == [1e23, 1]
+    with core.Graph().as_default(), core.Session() as session:
+        x = core.placeholder(core.int64)
+        assert session.run(x, {x: [2**53 + 1, 1.0]}).tolist() == [2**53 + 1, 1]
+        with pytest.raises(InvalidArgumentError):
+            session.run(x, {x: [1, float("nan")]})
+
+
+def test_gradients_pass_through_a_deque_of_tensors():
+    v = core.Variable(3.0)
+    with core.GradientTape() as tape:
+        loss = core.reduce_sum(deque([v * v, v]))
+    assert float(tape.gradient(loss, v)) == 7

@@ -1,6 +1,8 @@
 """`function`, and what plans and XLA do with a trace."""
 
 import copy
+from collections import UserDict, deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -33,6 +35,35 @@ def test_traces_once_for_each_kind_of_arguments():
     assert [float(result["y"][0]) for result in results] == [2, 4, 2, 3, 2, 4]
     assert results[0]["nothing"] is None
     assert traces == [2, 3, 2, 2]
+
+
+class Column:
+    """An array of another library, which changes in place as those of pandas and PyTorch do."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __setitem__(self, at, value):
+        self.values[at] = value
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.values, dtype)
+
+
+@pytest.mark.parametrize("make", [lambda xs: UserDict(enumerate(xs)), deque, Column])
+def test_an_argument_that_has_changed_gives_a_new_result(make):
+    double, argument = core.function(lambda xs: xs[0] * 2), make([core.constant(1.0)])
+    assert float(double(argument)) == 2
+    argument[0] = core.constant(5.0)
+    assert float(double(argument)) == 10
+    assert double.experimental_get_tracing_count() == 1
+
+
+def test_an_argument_whose_changes_would_go_unnoticed_is_refused():
+    with pytest.raises(InvalidArgumentError, match="cannot take a SimpleNamespace"):
+        core.function(lambda batch: batch.x)(SimpleNamespace(x=core.ones(1)))
+    with pytest.raises(InvalidArgumentError, match="must be sortable"):
+        core.function(lambda table: table[1])({1: 2, "a": 3})
 
 
 @pytest.mark.parametrize("shape", [[None, None], None])

@@ -124,10 +124,19 @@ image = _amended(image_v2, resize=partial(image_v2.resize, half_pixel_centers=Fa
 
 
 class _Minimizing(optimizers.Optimizer):
-    def minimize(self, loss: Any, *, var_list: Sequence[Variable] | None = None) -> Any:
+    def minimize(
+        self,
+        loss: Any,
+        global_step: Variable | None = None,
+        var_list: Sequence[Variable] | None = None,
+    ) -> Any:
         """Return the op that takes one step, for the graph's trainable variables by default."""
         variables = trainable_variables() if var_list is None else var_list
-        return self.apply_gradients(zip(tape.gradients(loss, variables), variables, strict=True))
+        step = self.apply_gradients(zip(tape.gradients(loss, variables), variables, strict=True))
+        if global_step is None:
+            return step
+        with array.control_dependencies([step]):
+            return array.group(global_step.assign_add(1))
 
 
 class _GradientDescentOptimizer(_Minimizing, optimizers.SGD):

@@ -1,5 +1,6 @@
 """Applies an op: runs it at once or adds it to the current graph, and tells the tapes."""
 
+from collections import UserList, deque
 from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple
@@ -209,6 +210,8 @@ def convert(value: Any, dtype: DType | None = None, hint: DType | None = None) -
         tensor = value.as_tensor()
         if type(tensor) is not EagerTensor:
             tensor = thread.scope.stand_ins.get(id(tensor), tensor)
+    elif isinstance(value, deque | UserList):
+        return convert(list(value), dtype, hint)
     elif isinstance(value, list | tuple) and _holds_tensors(value):
         wanted = dtype or next((x.dtype for x in value if isinstance(x, Operand)), hint)
         tensor = apply("Pack", [convert(x, hint=wanted) for x in value])
@@ -255,11 +258,14 @@ def to_array(value: Any, dtype: DType | None = None, hint: DType | None = None) 
     )
     array = np.asarray(value) if is_python or not isinstance(value, bytes) else np.array(value, "O")
     kind = "f" if array.dtype.type.__name__ == "bfloat16" else array.dtype.kind
+    if is_python and wanted and (kind == "O" or (kind == "f" and wanted.is_integer)):
+        objects = np.array(value, object)  # NumPy takes very large integers for floats or objects.
+        if set(map(type, objects.flat)) == {int}:
+            array, kind = objects, "i"
     if kind in "OSUT":
         array = _to_strings(value)
     elif wanted and (kind in _FITS[wanted.numpy.kind] or not array.size):
-        converted = QUIET.copy().run(array.astype, wanted.numpy)
-        if wanted.is_integer and not np.array_equal(converted, array):
+        if (converted := _cast(array, wanted)) is None:
             raise InvalidArgumentError(f"{value!r} is out of range for {wanted}")
         return converted
     elif is_python and kind in _PYTHON_DEFAULTS:
@@ -277,10 +283,21 @@ def to_array_exactly(value: Any, dtype: DType) -> Any:
     if dtype.is_integer or dtype.is_bool:
         array = np.asarray(value)
         if array.dtype.kind in "iuf":
-            converted = QUIET.copy().run(array.astype, dtype.numpy)
-            if np.array_equal(converted, array):
+            if array.dtype.kind == "f" and isinstance(value, list | tuple):
+                array = np.array(value, object)  # Floats would round large integers among them.
+            if (converted := _cast(array, dtype)) is not None:
                 return converted
     return to_array(value, dtype)
+
+
+def _cast(array: Any, dtype: DType) -> Any:
+    """Return None if the values do not fit. Only floating-point ones may be rounded."""
+    try:
+        converted = QUIET.copy().run(array.astype, dtype.numpy)
+    except (OverflowError, ValueError):
+        return None
+    is_exact = dtype.is_integer or dtype.is_bool
+    return None if is_exact and not np.array_equal(converted, array) else converted
 
 
 def _list_type(value: Any, kind: str) -> Any:

@@ -60,7 +60,10 @@ class TensorSpec:
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, Tensor | np.ndarray | np.generic)
+    """Those of pandas, PyTorch and JAX count too. A variable is passed as itself."""
+    if isinstance(value, Operand):
+        return isinstance(value, Tensor)
+    return hasattr(type(value), "__array__")
 
 
 class ConcreteFunction:
@@ -178,17 +181,14 @@ class ConcreteFunction:
 
 def _pairs(name: str, specs: Any, value: Any) -> list[tuple[Any, Any]]:
     """Match the leaves of `specs` with parts of `value`; a list may stand for one tensor."""
-    if isinstance(specs, dict) and isinstance(value, dict) and specs.keys() == value.keys():
-        return [pair for key in sorted(specs) for pair in _pairs(name, specs[key], value[key])]
-    if (
-        isinstance(specs, list | tuple)
-        and isinstance(value, list | tuple)
-        and len(specs) == len(value)
-    ):
+    if not nest.is_nested(specs):
+        return [(specs, value)]
+    if isinstance(specs, nest.MAPPINGS):
+        if isinstance(value, nest.MAPPINGS) and specs.keys() == value.keys():
+            return [pair for key in sorted(specs) for pair in _pairs(name, specs[key], value[key])]
+    elif isinstance(value, nest.SEQUENCES) and len(specs) == len(value):
         return [pair for both in zip(specs, value, strict=True) for pair in _pairs(name, *both)]
-    if isinstance(specs, dict | list | tuple):
-        raise InvalidArgumentError(f"argument {name!r} must have the structure {specs}")
-    return [(specs, value)]
+    raise InvalidArgumentError(f"argument {name!r} must have the structure {specs}")
 
 
 def _checked(name: str, spec: TensorSpec, value: Any) -> Tensor:
@@ -209,8 +209,13 @@ def _key(value: Any) -> object:
         return value.hex()  # Tells -0.0 from 0.0, and makes NaN equal itself.
     if isinstance(value, set):
         return frozenset(value)
-    if isinstance(value, Operand) or type(value).__hash__ is None:
-        return id(value)  # The trace keeps the object alive.
+    if isinstance(value, Operand):
+        return id(value)  # The trace keeps the variable alive.
+    if type(value).__hash__ is None:
+        raise InvalidArgumentError(
+            f"a traced function cannot take a {type(value).__name__}, as it would not notice a"
+            " change in it. Pass tensors, lists, dicts or hashable values"
+        )
     return type(value), value
 
 
@@ -301,7 +306,10 @@ class TracedFunction:
 def _describe(value: Any) -> Any:
     if isinstance(value, Tensor):
         return TensorSpec.from_tensor(value)
-    return TensorSpec(value.shape, value.dtype) if _is_array(value) else value
+    if not _is_array(value):
+        return value
+    array = np.asarray(value)
+    return TensorSpec(array.shape, array.dtype)
 
 
 def function(

@@ -58,7 +58,7 @@ class Session:
         An op yields None. `targets` are further ops to run. Any tensor may be fed.
         """
         feeds = feed_dict or {}
-        single = not isinstance(fetches, list | tuple | dict)
+        single = not nest.is_nested(fetches)
         wanted = [fetches] if single else nest.flatten(fetches)
         named = [*wanted, *nest.flatten(targets)] if targets != () else wanted
         # Tensors compare elementwise, so the key holds ids, and the entry keeps the objects alive.
