@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import tensorquay as tq
 from support import faulty_proxy
 from support.trees import assert_same
+from tensorquay import core
 from tensorquay.cli import main
 
 OLD = {"w": np.arange(5)}
@@ -24,12 +25,22 @@ RESTRICTED = """
     def job(target):
         if sys.argv[2] == "save":
             return tq.save(target + "/ckpt", np.ones(1 << 20))
+        if sys.argv[2] == "export":
+            return tq.saved_model.save(module, target + "/model", serve, overwrite=True)
+        if sys.argv[2] == "run":
+            arguments = ["run", "memory://big/model", "-o", target + "/file.npz"]
+            return main(arguments, standalone_mode=False)
         name = {"cp": "file", "convert": "ckpt"}[sys.argv[2]]
         flags = ["--overwrite"] * (sys.argv[2] == "convert")
         arguments = [sys.argv[2], *flags, f"memory://big/{name}", f"{target}/{name}"]
         main(arguments, standalone_mode=False)
     tq.save("memory://big/ckpt", np.ones(1 << 20))
     tq.fs.locate("memory://big/file").write(bytes(8 << 20))
+    if sys.argv[2] in ("export", "run"):
+        module = tq.core.Module()
+        module.w = tq.core.Variable(np.ones(1 << 20))
+        serve = tq.core.function(lambda: module.w, [])
+        tq.saved_model.save(module, "memory://big/model", serve)
     os.chdir(sys.argv[1])
     job("memory://rehearsal")
     if sys.argv[3] == "full":
@@ -40,21 +51,26 @@ RESTRICTED = """
 """
 
 
-@pytest.mark.parametrize("job", ["save", "cp", "convert"])
+@pytest.mark.parametrize("job", ["save", "cp", "convert", "export", "run"])
 @pytest.mark.parametrize(
     ("condition", "cause"), [("full", "File too large"), ("read-only", "Permission denied")]
 )
 def test_a_disk_that_takes_no_more_loses_nothing(job, condition, cause, tmp_path, python):
     tq.save(tmp_path / "ckpt", OLD)
     (tmp_path / "file").write_text("old")
-    before = sorted(os.listdir(tmp_path))
-    tmp_path.chmod(0o555 if condition == "read-only" else 0o755)
+    tq.saved_model.save(core.Module(), tmp_path / "model", core.function(lambda: 7, []))
+    before = sorted(tmp_path.rglob("*"))
+    for path in (tmp_path, *before):
+        path.chmod(0o555 if condition == "read-only" else 0o755)
     result = python(RESTRICTED, tmp_path, job, condition)
     assert result.returncode == 1
     assert cause in result.stderr.splitlines()[-1]
-    assert sorted(os.listdir(tmp_path)) == before
+    assert sorted(tmp_path.rglob("*")) == before
     assert (tmp_path / "file").read_text() == "old"
     assert_same(tq.load(tmp_path / "ckpt"), OLD)
+    assert tq.saved_model.load(tmp_path / "model").signatures["serving_default"]() == {
+        "output_0": 7
+    }
 
 
 @pytest.mark.parametrize(
@@ -109,6 +125,34 @@ def test_ctrl_c_in_a_stalled_transfer_ends_it_cleanly(command, method, s3_url, s
     assert_same(tq.load(f"{s3_url}/old"), OLD)
 
 
+@pytest.mark.parametrize(("flags", "status"), [([], 130), (["--jit"], -signal.SIGINT)])
+def test_ctrl_c_ends_a_model_that_loops_for_ever(flags, status, tmp_path, python):
+    @core.function(input_signature=[core.TensorSpec([])])
+    def spin(x):
+        return core.while_loop(lambda y: y < 2, lambda y: [core.sin(y)], [x])
+
+    # Only the loop uses this much processor time once the imports are done.
+    program = """
+        import os, signal, threading, time, jax, tensorquay.cli.running
+        from tensorquay.cli import main
+        def interrupt(after):
+            while time.process_time() < after:
+                time.sleep(0.05)
+            os.kill(os.getpid(), signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt, args=[time.process_time() + 1.5], daemon=True).start()
+        main()
+    """
+    model = tq.saved_model.save(core.Module(), tmp_path, spin)
+    assert python(program, "run", model, "1", *flags).returncode == status
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path, python):
+    prefix = tq.save(tmp_path / "ckpt", {"重み": np.zeros(2)})
+    result = python("-m", "tensorquay", "inspect", prefix, PYTHONIOENCODING="cp1252")
+    assert r"\u91cd\u307f" in result.stdout, result.stderr
+
+
 @pytest.mark.parametrize("name", HOSTILE[:2])
 def test_an_npz_gets_no_member_that_unzips_elsewhere(name, tmp_path):
     prefix = tq.save(tmp_path / "ckpt", {name: np.zeros(2)})
@@ -136,3 +180,9 @@ def test_hostile_tensor_names_stay_names(target, tmp_path):
     assert all(result.output.replace("\n", "").isprintable() for result in outputs)
     assert {path.parent for path in tmp_path.rglob("*") if path.is_file()} == {folder}
     assert sorted(array[0] for array in tq.load(folder / target).values()) == list(range(5))
+
+
+def test_a_tensor_gets_only_one_new_name(tmp_path):
+    arguments = [tq.save(tmp_path / "ckpt", OLD), str(tmp_path / "copy.npz")]
+    result = CliRunner().invoke(main, ["convert", *arguments, "--rename=w=a", "--rename=w=b"])
+    assert (result.exit_code, "two new ones" in result.output) == (2, True)

@@ -13,6 +13,7 @@ from saved_model import handmade, zoo
 from saved_model.handmade import FLOAT, node
 from saved_model.test_model_export import RUNNERS, Network, X, arrays, our_runner
 from support.fixtures import CORPUS, needs_corpus
+from tensorquay import core
 from tensorquay.cli import main
 
 
@@ -61,6 +62,9 @@ def test_run_takes_npy_npz_and_json(tmp_path, memory_url):
     np.savez(tmp_path / "all.npz", **inputs)
     (tmp_path / "ALL.JSON").write_text(text, "utf-8-sig")
     (tmp_path / "wide.json").write_text(text, "utf-16")
+    (tmp_path / "spaced.json").write_text(
+        f"\n{json.dumps(json.loads(text), indent=chr(9))} \n", newline="\r\n"
+    )
     tq.gfile.copy(tmp_path / "all.npz", f"{memory_url}/all.npz")
     for arguments in [
         [f"x={tmp_path}/x=1.npy", "n=2"],
@@ -68,6 +72,7 @@ def test_run_takes_npy_npz_and_json(tmp_path, memory_url):
         [f"x = {tmp_path}/all.npz", "n=2.0"],
         *[[x] for x in (f"{memory_url}/all.npz", tmp_path / "ALL.JSON", text, "-")],
         [tmp_path / "wide.json"],
+        [f" {tmp_path}/spaced.json "],
     ]:
         outputs = report("run", directory, *arguments, stdin=text)
         zoo.assert_matches({name: np.float32(y) for name, y in outputs.items()}, expected)
@@ -86,8 +91,38 @@ def test_run_handles_text_bytes_and_sparse_outputs(tmp_path):
     assert np.load(tmp_path / "out.npz")["pets/values"].tolist() == expected["pets"][1][2:].tolist()
 
 
+def exported(directory, function, dtype=core.float32):
+    signature = core.function(function, [core.TensorSpec(None, dtype)])
+    return tq.saved_model.save(core.Module(), directory, signature)
+
+
+def test_run_rounds_no_integer(tmp_path):
+    model = exported(tmp_path, lambda x: {"y": x}, core.uint64)
+    for values in ([2**63 + 1, 1], [2**53 + 1, 1.0]):
+        assert report("run", model, json.dumps(values)) == {"y": values}
+
+
+def test_run_writes_only_what_numpy_reads_back(tmp_path):
+    model = exported(tmp_path / "model", lambda x: {"y": core.cast(x, core.bfloat16)})
+    command("run", model, "[1.5]", "-o", tmp_path / "OUT.NPZ")
+    assert np.load(tmp_path / "OUT.NPZ")["y"].tolist() == [1.5]
+    assert ".npz" in command("run", model, "1", "-o", tmp_path / "out.json", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["../../escape", "/tmp/absolute", "cut\0short"])
+def test_run_writes_no_member_that_unzips_elsewhere(name, tmp_path):
+    model = exported(tmp_path, lambda x: {name: x})
+    result = command("run", model, "1", "-o", tmp_path / "out.npz", status=1)
+    assert "cannot hold the name" in result.stderr
+    assert not (tmp_path / "out.npz").exists()
+
+
 def test_run_says_what_is_wrong_in_one_line(tmp_path):
     np.save(tmp_path / "pickled.npy", np.array([{}]))
+    np.save(header := tmp_path / "header.npy", np.ones(4))
+    header.write_bytes(header.read_bytes().replace(b"}", b"("))
+    np.savez_compressed(deflated := tmp_path / "deflated.npz", x=zoo.floats(99, 4))
+    deflated.write_bytes((data := deflated.read_bytes())[:60] + b"\xff" * 30 + data[90:])
     for arguments, message in [
         (["n=1"], "input 'x' is missing"),
         (["n=1", "x=[1]"], "input 'x' must be float32"),
@@ -98,6 +133,8 @@ def test_run_says_what_is_wrong_in_one_line(tmp_path):
         (["[1]"], "put NAME="),
         (["x=[1,"], "neither JSON"),
         ([f"x={tmp_path}/pickled.npy"], "pickle"),
+        ([f"x={header}"], "header.npy"),
+        ([deflated], "is damaged"),
         ([f"x={tmp_path}/absent.npy"], "absent.npy"),
         (["-s", "other"], "only ['serving_default']"),
         (["--tags", "train"], "no graph tagged"),
@@ -188,6 +225,7 @@ def test_rewriting_refuses_to_harm_a_model(tmp_path):
         (["strip", source, target], "already holds"),
         (["strip", source, f"{source}/.", "--overwrite"], "in place"),
         (["convert", source, tmp_path / "cast", "--cast", "float16"], "as they are"),
+        (["convert", source, tmp_path / "model.tflite"], "format that cannot be written"),
     ]:
         assert message in command(*arguments, status=1).stderr
     command("convert", source, target, "--overwrite")

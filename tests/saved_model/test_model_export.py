@@ -143,6 +143,12 @@ def test_assets_of_one_name_stay_apart(tmp_path, store_url):
     assert load(directory).signatures["serving_default"]() == {"output_0": b"b"}
 
 
+def test_a_named_tuple_names_its_outputs(memory_url):
+    best = core.function(lambda x: core.math.top_k(x), [core.TensorSpec([None])])
+    outputs = load(save(core.Module(), memory_url, best)).signatures["serving_default"]([1, 7, 2])
+    assert {name: x.tolist() for name, x in outputs.items()} == {"indices": [1], "values": [7]}
+
+
 def test_what_cannot_be_exported_writes_nothing(tmp_path):
     module, stray, directory = Network(), core.Variable(1.0, name="stray"), tmp_path / "model"
     skipping = SaveOptions(experimental_skip_slot_variables=True)

@@ -1,6 +1,7 @@
 """The `tensorquay` command."""
 
 import importlib
+import io
 import sys
 from typing import Any
 
@@ -16,7 +17,7 @@ _COMMANDS = {
     "diff": "conversions",
     "strip": "conversions",
     "convert": "conversions",
-    "run": "saved_models",
+    "run": "running",
     "ls": "files",
     "cat": "files",
     "cp": "files",
@@ -54,3 +55,5 @@ class _Commands(click.Group):
 @click.version_option(package_name="tensorquay")
 def main() -> None:
     """Work with checkpoints, SavedModels and files, on disk or at any URL."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may be in a script that it cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")

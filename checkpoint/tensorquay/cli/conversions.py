@@ -13,10 +13,10 @@ import click
 from tensorquay.bundle import foreign, names
 from tensorquay.bundle.opening import open_stored, prefix_to_write, reading
 from tensorquay.bundle.stored import Stored
-from tensorquay.cli import output, saved_models
+from tensorquay.cli import output
 from tensorquay.conversion.comparing import compare
 from tensorquay.conversion.rewriting import Changes, Rewrite
-from tensorquay.saved_model.folder import Folder, is_saved_model
+from tensorquay.saved_model.folder import Folder, directory_of, is_saved_model
 from tensorquay_core import dtypes
 from tensorquay_core.dtypes import DType
 from tensorquay_fs import Location, errors, locate
@@ -24,16 +24,8 @@ from tensorquay_fs import Location, errors, locate
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?) *(?:([kmgt])(i?))?b?")
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _OTHER_FORMATS = (
-    ".pt",
-    ".pth",
-    ".bin",
-    ".h5",
-    ".hdf5",
-    ".keras",
-    ".npy",
-    ".onnx",
-    ".gguf",
-    ".safetensor",
+    *(".pt", ".pth", ".bin", ".h5", ".hdf5", ".keras", ".npy", ".onnx", ".gguf"),
+    *(".pb", ".pbtxt", ".tflite", ".safetensor"),
 )
 
 
@@ -134,6 +126,8 @@ def convert(
     TensorFlow checkpoint, in which sliced tensors are made whole. A SavedModel stays one, with its
     variables resharded.
     """
+    if len(dict(rename)) < len(set(rename)):
+        raise click.BadParameter("one name is given two new ones", param_hint="'--rename'")
     _rewrite(source, target, Changes(rename=dict(rename), **changes), overwrite, as_json)
 
 
@@ -171,9 +165,38 @@ def diff(first: str, second: str, tolerance: float, as_json: bool) -> None:
 
 def _rewrite(source: str, target: str, changes: Changes, overwrite: bool, as_json: bool) -> None:
     if is_saved_model(source) and not foreign.suffix_of(locate(target).name):
-        saved_models.rewrite(Folder(source), target, changes, overwrite, as_json)
-        return
+        _rewrite_model(Folder(source), target, changes, overwrite, as_json)
+    else:
+        _rewrite_checkpoint(source, target, changes, overwrite, as_json)
 
+
+def _rewrite_model(
+    source: Folder, target: str, changes: Changes, overwrite: bool, as_json: bool
+) -> None:
+    from tensorquay.saved_model.slimming import copy_model
+
+    if changes.drop or changes.select or changes.rename or changes.cast:
+        raise errors.InvalidArgumentError(
+            "a SavedModel's graph needs its variables as they are. To change them as a checkpoint, "
+            f"give {(source.directory / 'variables' / 'variables').url!r}"
+        )
+    directory = directory_of(target)
+    _refuse_other_formats(directory, "a directory")
+    with output.progress_bar("write"):
+        report = copy_model(
+            source, directory, changes.drop_slots, changes.max_shard_size, overwrite
+        )
+    if report.slots_in_use:
+        note = f"kept {report.slots_in_use} slots, which the model's own functions use"
+        output.print_warning(note)
+    elif changes.drop_slots and not report.dropped:
+        output.print_warning("found no optimizer slots in the model")
+    _print_report(directory, report._asdict(), as_json)
+
+
+def _rewrite_checkpoint(
+    source: str, target: str, changes: Changes, overwrite: bool, as_json: bool
+) -> None:
     def write(stored: Stored) -> tuple[Rewrite, Location]:
         rewrite = Rewrite(stored, changes)
         return rewrite, rewrite.write(_vacant(target, overwrite))
@@ -188,21 +211,30 @@ def _rewrite(source: str, target: str, changes: Changes, overwrite: bool, as_jso
         notes.append(f"left out {len(values)} Python values, such as {values[0]!r}")
     for note in notes:
         output.print_warning(note)
-    kept, dropped = len(rewrite.kept), len(rewrite.dropped)
+    _print_report(written, {"tensors": len(rewrite.kept), "dropped": len(rewrite.dropped)}, as_json)
+
+
+def _print_report(target: Location, counts: dict[str, int], as_json: bool) -> None:
     if as_json:
-        output.print_json({"target": written.url, "tensors": kept, "dropped": dropped})
+        output.print_json({"target": target.url, **counts})
     else:
-        output.print_line(f"{written.url}: {kept} tensors written, {dropped} dropped")
+        output.print_line(
+            f"{target.url}: {counts['tensors']} tensors written, {counts['dropped']} dropped"
+        )
+
+
+def _refuse_other_formats(target: Location, instead: str) -> None:
+    if target.name.lower().endswith(_OTHER_FORMATS):
+        raise errors.InvalidArgumentError(
+            f"{target.url!r} is named like a format that cannot be written. "
+            f"End it in .safetensors or .npz, or give {instead}"
+        )
 
 
 def _vacant(url: str, overwrite: bool) -> Location:
     target = locate(url)
     file = foreign.without_index(target)
-    if target.name.lower().endswith(_OTHER_FORMATS):
-        raise errors.InvalidArgumentError(
-            f"{target.url!r} is named like a format that cannot be written. "
-            "End it in .safetensors or .npz, or give a plain prefix"
-        )
+    _refuse_other_formats(target, "a plain prefix")
     if not foreign.suffix_of(target.name):
         target = prefix_to_write(url)
         file = target + names.INDEX_SUFFIX

@@ -170,12 +170,14 @@ def _assets_in(module: Any) -> list[Asset]:
 
 
 def _named_outputs(signature: str, outputs: Any) -> dict[str, SymbolicTensor]:
-    if not isinstance(outputs, dict):
+    if hasattr(outputs, "_asdict"):  # TensorFlow, too, calls a named tuple's parts by its fields.
+        outputs = outputs._asdict()
+    if not isinstance(outputs, Mapping):
         outputs = {f"output_{at}": x for at, x in enumerate(nest.flatten(outputs))}
     if outputs and all(
         isinstance(k, str) and isinstance(x, SymbolicTensor) for k, x in outputs.items()
     ):
-        return outputs  # type: ignore[no-any-return]
+        return dict(outputs)
     raise errors.InvalidArgumentError(
         f"signature {signature!r} must return a tensor, a list of them, or a flat dict by name"
     )
