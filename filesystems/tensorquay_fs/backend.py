@@ -11,6 +11,7 @@ being used in a forked child.
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
@@ -284,6 +285,10 @@ class Backend(ABC):
         """Delete up to `limits.delete_batch` files. If that is above 1, missing ones are fine."""
         for path in paths:
             self.delete(path)
+
+    def batch(self) -> AbstractContextManager[object]:
+        """Around many commits, which then need not be durable until the block ends."""
+        return nullcontext()
 
     def diagnose(self) -> Iterable[str]:
         """For `tensorquay doctor`: problems with the set-up, each saying what to fix."""

@@ -7,6 +7,7 @@ import stat as modes
 import time
 import weakref
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from tensorquay_fs import errors, system
 from tensorquay_fs.backend import (
@@ -24,23 +25,38 @@ from tensorquay_fs.backend import (
 )
 from tensorquay_fs.backends.local_reader import describe, open_file
 from tensorquay_fs.remote import hidden
+from tensorquay_fs.transfer.parallel import parallel_map
+
+_unsynced: ContextVar[set[str] | None] = ContextVar("unsynced", default=None)
+"""The directories that changed during `LocalBackend.batch`."""
 
 
 def _directory_of(path: str) -> str:
     return os.path.dirname(path) or os.curdir
 
 
+def _sync_name(path: str) -> None:
+    if (directories := _unsynced.get()) is None:
+        system.sync_directory(_directory_of(path))
+    else:
+        directories.add(_directory_of(path))
+
+
+def _look_up(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except FileNotFoundError:
+        return None
+
+
 class _LocalUpload(Upload):
     def __init__(self, path: str, expect: str | None) -> None:
         # Writing to a link writes to its target, as it does with `open`.
-        self._path = os.path.realpath(path) if os.path.islink(path) else system.absolute(path)
-        self._expect = expect
+        if (old := _look_up(path)) and modes.S_ISLNK(old.st_mode):
+            old = _look_up(path := os.path.realpath(path))
+        self._path, self._expect = system.absolute(path), expect
         directory, name = os.path.split(self._path)
         self._hidden = os.path.join(directory, str(hidden.HiddenName.draw(name)))
-        try:
-            old = os.stat(self._path)
-        except FileNotFoundError:
-            old = None
         if old and not modes.S_ISREG(old.st_mode):
             raise errors.FailedPreconditionError("it is a directory or a device, not a file")
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | system.BINARY
@@ -75,7 +91,7 @@ class _LocalUpload(Upload):
             self._publish_if_absent()
         else:
             self._publish_if_unchanged()
-        system.sync_directory(_directory_of(self._path))
+        _sync_name(self._path)
 
     def abort(self) -> None:
         self._close()
@@ -168,14 +184,14 @@ class LocalBackend(Backend):
 
     def mkdir(self, path: str) -> None:
         os.mkdir(path)
-        system.sync_directory(_directory_of(path))
+        _sync_name(path)
 
     def rmdir(self, path: str) -> None:
         os.rmdir(path)
 
     def rename(self, source: str, target: str) -> None:
         os.replace(source, target)
-        system.sync_directory(_directory_of(target))
+        _sync_name(target)
 
     def append(self, path: str, data: Chunk) -> None:
         with open(path, "ab") as file:
@@ -190,6 +206,15 @@ class LocalBackend(Backend):
 
     def abort_upload(self, upload: OpenUpload) -> None:
         os.unlink(upload.handle)
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        token = _unsynced.set(directories := set())
+        try:
+            yield
+        finally:
+            _unsynced.reset(token)
+        parallel_map(system.sync_directory, list(directories), self.limits.small_workers)
 
     def normalize(self, path: str) -> str:
         if not path or "\0" in path:

@@ -1,6 +1,7 @@
 """Runs tasks on threads that live as long as the job, so that a fork or an exit strands none."""
 
 import contextvars
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -53,6 +54,8 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T], workers: int) -
 
     try:
         for _ in range(min(workers, len(items)) - 1):
+            if not operator.length_hint(pending):  # Starting a thread can take longer than a task.
+                break
             run = contextvars.copy_context().run
             try:
                 threading.Thread(target=run, args=(work,), name="tensorquay", daemon=True).start()

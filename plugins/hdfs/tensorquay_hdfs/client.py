@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import threading
 from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ from tensorquay_fs import errors, system
 from tensorquay_fs.backend import Stat
 from tensorquay_fs.remote.per_process import PerProcess
 from tensorquay_hdfs import failures
-from tensorquay_hdfs.deputy import Deputy
+from tensorquay_hdfs.deputy import Deputies
 from tensorquay_hdfs.settings import Settings
 
 T = TypeVar("T")
@@ -57,7 +56,7 @@ class Cluster:
         self, url: str, settings: Settings, shuffle: bool, on_silence: Callable[["Cluster"], None]
     ) -> None:
         self.url, self._settings, self._on_silence = url, settings, on_silence
-        self._callers = threading.local()
+        self._deputies = Deputies()
         self._library = _libraries.get(_load_library)
         try:
             # The raw client, as the wrapper's files make blocking calls from their finalizers.
@@ -105,20 +104,14 @@ class Cluster:
         return found
 
     def _within(self, seconds: float, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        # Taken, and put back only once it is free again.
-        deputy: Deputy = vars(self._callers).pop("deputy", None) or Deputy()
-        outcome = deputy.start(lambda: function(*arguments))
-        try:
-            error = outcome.exception(seconds)
-        except TimeoutError:
+        if (outcome := self._deputies.run(lambda: function(*arguments), seconds)) is None:
             self._on_silence(self)
-            raise errors.DeadlineExceededError(
-                f"no answer from {self.url} in {seconds:g} seconds"
-            ) from None
-        self._callers.deputy = deputy
+            raise errors.DeadlineExceededError(f"no answer from {self.url} in {seconds:g} seconds")
+        result: T
+        result, error = outcome
         if error is not None:
             raise failures.from_exception(error, self.url)
-        return outcome.result()
+        return result
 
 
 class Client:

@@ -4,44 +4,62 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
-T = TypeVar("T")
+Outcome: TypeAlias = tuple[Any, BaseException | None]
+_Inbox: TypeAlias = "queue.SimpleQueue[Callable[[], Any] | None]"
 
-_Inbox: TypeAlias = "queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]"
+_MOST_IDLE = 64
 
 
-def _settle(outcome: Future[T], call: Callable[[], T]) -> None:
+def _attempt(call: Callable[[], Any]) -> Outcome:
     try:
-        outcome.set_result(call())
+        return call(), None
     except BaseException as error:  # A Rust panic is no `Exception`.
-        outcome.set_exception(error)
+        return None, error
 
 
-def _serve(inbox: _Inbox) -> None:
-    while job := inbox.get():
-        _settle(*job)
-        del job  # It may hold the last reference to a file.
+def _serve(inbox: _Inbox, outbox: "queue.SimpleQueue[Outcome]") -> None:
+    while call := inbox.get():
+        outbox.put(_attempt(call))
+        del call  # It may hold the last reference to a file.
 
 
-class Deputy:
-    """Makes calls, one at a time, on a thread that ends with it and never delays an exit."""
+class _Deputy:
+    """A thread that ends with this object, and never delays an exit."""
 
     def __init__(self) -> None:
-        self._inbox: _Inbox | None = queue.SimpleQueue()
-        weakref.finalize(self, self._inbox.put, None).atexit = False
-        try:
-            threading.Thread(
-                target=_serve, args=(self._inbox,), name="tensorquay-hdfs", daemon=True
-            ).start()
-        except RuntimeError:  # The interpreter is exiting, or the system has no more threads.
-            self._inbox = None
+        self.inbox: _Inbox = queue.SimpleQueue()
+        self.outbox: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        weakref.finalize(self, self.inbox.put, None).atexit = False
+        threading.Thread(
+            target=_serve, args=(self.inbox, self.outbox), name="tensorquay-hdfs", daemon=True
+        ).start()
 
-    def start(self, call: Callable[[], T]) -> Future[T]:
-        outcome: Future[T] = Future()
-        if self._inbox is None:
-            _settle(outcome, call)
-        else:
-            self._inbox.put((outcome, call))
+
+class Deputies:
+    """Thread-safe, for one process."""
+
+    def __init__(self) -> None:
+        self._idle: list[_Deputy] = []
+
+    def run(self, call: Callable[[], Any], seconds: float) -> Outcome | None:
+        """Return the call's result and its exception, or `None` if time ran out."""
+        try:
+            deputy = self._take()
+        except RuntimeError:  # The interpreter is exiting, or the system has no more threads.
+            return _attempt(call)
+        deputy.inbox.put(call)
+        try:
+            outcome = deputy.outbox.get(timeout=seconds)
+        except queue.Empty:
+            return None
+        if len(self._idle) < _MOST_IDLE:  # One that is still busy never gets here.
+            self._idle.append(deputy)
         return outcome
+
+    def _take(self) -> _Deputy:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return _Deputy()

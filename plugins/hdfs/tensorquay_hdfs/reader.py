@@ -10,19 +10,23 @@ from tensorquay_hdfs import failures
 from tensorquay_hdfs.client import Client, Cluster, describe, version
 
 
+def _open(api: Any, file: str) -> tuple[Any, Any]:
+    if (status := api.get_file_info(file)).isdir:
+        raise errors.FailedPreconditionError("it is a directory")
+    return status, api.read(file)
+
+
 class HdfsReader(Reader):
     """Holds the file's list of blocks, so it cannot stray into another version."""
 
     def __init__(self, client: Client, path: str) -> None:
         cluster, file = client.resolve(path)
-        stat = describe(path, cluster.call(cluster.api.get_file_info, file))
-        if stat.is_directory:
-            raise errors.FailedPreconditionError("it is a directory")
+        status, blocks = cluster.call(_open, cluster.api, file)
         self._client = client
         self._opened: PerProcess[tuple[Cluster, Any]] = PerProcess()
-        _, blocks = self._opened.get(lambda: (cluster, cluster.call(cluster.api.read, file)))
+        self._opened.get(lambda: (cluster, blocks))
         # The lengths differ if the file is being appended to, and reading past the end panics.
-        super().__init__(stat._replace(size=blocks.file_length()))
+        super().__init__(describe(path, status)._replace(size=blocks.file_length()))
 
     def stream(self, offset: int, size: int) -> "_Range":
         cluster, blocks = opened = self._opened.get(self._reopen)
