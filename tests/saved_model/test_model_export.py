@@ -143,6 +143,27 @@ def test_assets_of_one_name_stay_apart(tmp_path, store_url):
     assert load(directory).signatures["serving_default"]() == {"output_0": b"b"}
 
 
+def export_and_read(files, directory):
+    assets = list(map(Asset, files))
+    read = core.function(lambda: [core.raw_ops.ReadFile(filename=x) for x in assets], [])
+    model = load(save(core.Module(), directory, read, overwrite=True))
+    return [x.item() for x in model.signatures["serving_default"]().values()]
+
+
+def test_an_asset_of_any_name_loads(tmp_path):
+    files = [tmp_path / name for name in ("a%2Fb", "a\\b", "...", "\udcff", "語 1.txt")]
+    for number, file in enumerate(files):
+        file.write_bytes(b"%d" % number)
+    assert export_and_read(files, tmp_path / "model") == [b"0", b"1", b"2", b"3", b"4"]
+
+
+def test_an_asset_does_not_replace_one_kept_from_the_old_export(store_url, tmp_path):
+    (file := tmp_path / "words").write_text("old")
+    export_and_read([file], model := f"{store_url}/model")
+    file.write_text("new")
+    assert export_and_read([file, f"{model}/assets/words"], model) == [b"new", b"old"]
+
+
 def test_a_named_tuple_names_its_outputs(memory_url):
     best = core.function(lambda x: core.math.top_k(x), [core.TensorSpec([None])])
     outputs = load(save(core.Module(), memory_url, best)).signatures["serving_default"]([1, 7, 2])

@@ -21,6 +21,7 @@ from tensorquay.bundle import foreign
 from tensorquay.bundle.npz import Npz
 from tensorquay.cli import output
 from tensorquay.conversion.exports import _is_member_name
+from tensorquay.saved_model.graphs import DEFAULT_SIGNATURE
 from tensorquay.saved_model.loading import load
 from tensorquay_fs import errors, locate
 
@@ -65,7 +66,7 @@ def run(
     """
     with output.progress_bar("load"):
         signatures = load(model, **options).signatures
-    name = signature or (next(iter(signatures)) if len(signatures) == 1 else "serving_default")
+    name = signature or (next(iter(signatures)) if len(signatures) == 1 else DEFAULT_SIGNATURE)
     if name not in signatures:
         raise errors.NotFoundError(f"the model has no signature {name!r}, only {list(signatures)}")
     arrays = _read_inputs(inputs, list(signatures[name].inputs))

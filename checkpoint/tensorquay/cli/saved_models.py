@@ -10,6 +10,7 @@ def describe(folder: Folder) -> dict[str, Any]:
     """Return what `inspect` reports beyond the variables. It fetches none of them."""
     from tensorquay.saved_model.graphs import ModelGraph
     from tensorquay.saved_model.signatures import specs
+    from tensorquay_core.graph.importer import unsupported_ops
 
     def tensors(infos: Any) -> dict[str, Any]:
         return {k: {"dtype": x.dtype.name, "shape": x.shape} for k, x in specs(infos).items()}
@@ -21,7 +22,7 @@ def describe(folder: Folder) -> dict[str, Any]:
             name: {
                 "inputs": tensors(definition.inputs),
                 "outputs": tensors(definition.outputs),
-                "unsupported_ops": graph.unsupported_ops(name),
+                "unsupported_ops": unsupported_ops(graph.needed_ops(name)),
             }
             for name, definition in graph.signatures.items()
         }

@@ -23,9 +23,10 @@ from tensorquay.saved_model.folder import (
     MAX_GRAPH_SIZE,
     SERVING,
     directory_of,
+    is_plain_name,
     variables_prefix,
 )
-from tensorquay.saved_model.graphs import MAIN_OP
+from tensorquay.saved_model.graphs import DEFAULT_SIGNATURE, MAIN_OP
 from tensorquay.saving import Plan
 from tensorquay.sharding.planning import Sharding
 from tensorquay.trees.flatten import Flat, Walk
@@ -51,7 +52,6 @@ from tensorquay_fs import Location, Stat, errors
 from tensorquay_fs.registry import PathLike
 from tensorquay_fs.transfer import trees
 
-DEFAULT_SIGNATURE = "serving_default"
 _PREDICT = "tensorflow/serving/predict"
 
 
@@ -120,9 +120,8 @@ class _KeyedWalk(Walk):
         super().__init__(module, skip_slots)
 
     def _store(self, kind: Array, array: Any, key: str, own: Any, roles: int) -> bool:
-        if (is_stored := super()._store(kind, array, key, own, roles)) and isinstance(
-            array, Variable
-        ):
+        is_stored = super()._store(kind, array, key, own, roles)
+        if is_stored and isinstance(array, Variable):
             self.variables[key] = array
         return is_stored
 
@@ -265,9 +264,10 @@ class _Builder:
         for asset in assets:
             self._handle(asset.handle)
         assignments = []
+        sources = {x.source.resolved() for x in self._handles if isinstance(x, AssetPath)}
         for storage, handle in self._handles.items():
             if isinstance(storage, AssetPath):
-                filename = self._place(storage.source)
+                filename = self._place(storage.source, sources - {storage.source.resolved()})
                 path = apply("PlaceholderWithDefault", filename, shape=(), name="asset")
                 self._meta.asset_file_def.add(filename=filename, tensor_info=_info(path, ()))
                 assignments.append(apply("AssignVariableOp", handle, path))
@@ -296,14 +296,17 @@ class _Builder:
             self._handles[outside.value] = self.graph.capture(outside)
         return self._handles[outside.value]
 
-    def _place(self, source: Location) -> str:
-        """Choose the name of an asset's copy."""
+    def _place(self, source: Location, others: set[Location]) -> str:
+        """Name an asset's copy so that it loads, and replaces none of the `others` to be copied."""
         if (stat := source.stat()).is_directory:
             raise errors.InvalidArgumentError(f"the asset {source.url!r} is a directory")
-        stem, suffix = os.path.splitext(source.name)
+        is_usable = is_plain_name(source.name) and source.name.isprintable()
+        stem, suffix = os.path.splitext(source.name if is_usable else "asset")
         for number in itertools.count():
-            name = f"{stem}_{number}{suffix}" if number else source.name
+            name = f"{stem}_{number}{suffix}" if number else stem + suffix
             copy = trees.child(self._directory / ASSETS, name)
+            if copy.resolved() in others:
+                continue
             if self.files.setdefault(copy, (source, stat))[0] == source:
                 break
         return name

@@ -118,7 +118,7 @@ class Folder:
         """Return the file that a graph means by `path`, if that lies inside the folder."""
         spelled, root = os.fsdecode(path), f"{self.directory.url}/"
         parts = spelled.removeprefix(root).split("/")
-        if not spelled.startswith(root) or not all(map(_is_plain_name, parts)):
+        if not spelled.startswith(root) or not all(map(is_plain_name, parts)):
             raise errors.PermissionDeniedError(
                 f"a model may read only its own folder, and {spelled!r} is not a file in it"
             )
@@ -167,7 +167,7 @@ def assets_of(meta_graph: MetaGraph) -> list[AssetFile]:
         raise errors.DataLossError(f"the model's list of assets is damaged: {error}") from error
 
 
-def _is_plain_name(name: str) -> bool:
+def is_plain_name(name: str) -> bool:
     # A store that is reached over HTTP may decode escapes, and Windows has drives and backslashes.
     decoded = unquote(name)
     forbidden = "/\\\0:" if os.name == "nt" else "/\\\0"

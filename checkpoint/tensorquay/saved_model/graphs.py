@@ -12,6 +12,7 @@ from tensorquay_core.schemas.saved_model_pb2 import MetaGraph, SignatureDef, Ten
 from tensorquay_core.schemas.tensor_pb2 import DT_INT64
 from tensorquay_fs import errors
 
+DEFAULT_SIGNATURE = "serving_default"
 INIT_SIGNATURE = "__saved_model_init_op"
 _NOT_CALLABLE = (INIT_SIGNATURE, "__saved_model_train_op")
 MAIN_OP = "saved_model_main_op"
@@ -85,15 +86,15 @@ class ModelGraph:
         """Return the top-level ops that `body` runs, given that assets are fed."""
         return body._replace(inputs=[*body.inputs, *(x for x, _ in self.assets)]).operations()
 
-    def unsupported_ops(self, signature: str) -> list[str]:
-        """Return the ops that the core lacks, of those that run a signature or fill its tables."""
+    def needed_ops(self, signature: str) -> list[Operation]:
+        """Return the top-level ops that run a signature or fill its tables."""
         ops = self.operations(self.body(signature))
         own = {op for op in ops if op.type != "Const"}
         for step in self.init_steps():
             needed = self.operations(Body([], [], [step]))
             if not own.isdisjoint(needed):
                 ops += needed
-        return importer.unsupported_ops(ops)
+        return ops
 
     def _feed(self, info: TensorInfo) -> SymbolicTensor:
         """Return the tensor to feed. The op that it comes from never runs, so it may be unknown."""

@@ -133,15 +133,11 @@ class Model:
         for name in self.signatures:
             try:
                 if check_first:
-                    self._require_supported(name)
+                    importer.require_supported(self._graph.needed_ops(name))
                 programs.append(self._plan(name, device).program)
             except (errors.UnimplementedError, errors.InvalidArgumentError) as error:
                 self._failures[name] = error
         return programs
-
-    def _require_supported(self, name: str) -> None:
-        if missing := self._graph.unsupported_ops(name):
-            raise errors.UnimplementedError(f"these ops are not supported: {', '.join(missing)}")
 
     def _plan(self, name: str, device: Device) -> Plan:
         if plan := self._plans.get((name, device)):
