@@ -1,14 +1,16 @@
 """Names and patterns, as `select`, `rename` and `allow_missing` take them."""
 
+import bisect
 import difflib
 import fnmatch
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tensorquay.trees import keys, skeletons
 from tensorquay.trees.description import GAP, Ref
 from tensorquay.trees.skeletons import Leaf
+from tensorquay_core.lazy import lazy
 from tensorquay_fs import errors
 
 Patterns: TypeAlias = str | Iterable[str] | Callable[[str], bool]
@@ -38,14 +40,13 @@ class Names:
         stored_keys = {leaf.node.key: at for at, leaf in enumerate(found) if type(leaf.node) is Ref}
         return cls([leaf.name for leaf in found], stored_keys)
 
-    def under(self, name: str) -> Iterator[tuple[int, str]]:
+    def under(self, name: str) -> list[tuple[int, str]]:
         """Give what has exactly this name or else lies below it, each with the rest of its name."""
         if name in self._exact:
-            return ((position, "") for position in self._exact[name])
+            return [(position, "") for position in self._exact[name]]
         stems = (name,) if name[-1:] in ("", "/", ".") else (f"{name}/", f"{name}.")
-        return (
-            (at, full[len(name) :]) for at, full in enumerate(self.names) if full.startswith(stems)
-        )
+        found = sorted(at for stem in stems for at in self._starting_with(stem))
+        return [(at, self.names[at][len(name) :]) for at in found]
 
     def matching(self, patterns: Patterns) -> dict[str, list[int]]:
         """Return what each pattern matches."""
@@ -65,6 +66,18 @@ class Names:
                 f"{option}: nothing in {where} matches {', '.join(map(repr, unmatched))}."
                 + suggestion(unmatched[0], self.names)
             )
+
+    @lazy
+    def _alphabetical(self) -> list[int]:
+        return sorted(range(len(self.names)), key=self.names.__getitem__)
+
+    def _starting_with(self, stem: str) -> list[int]:
+        def start(at: int) -> str:
+            return self.names[at][: len(stem)]
+
+        order = self._alphabetical
+        first = bisect.bisect_left(order, stem, key=start)
+        return order[first : bisect.bisect_right(order, stem, first, key=start)]
 
     def _matches(self, pattern: str) -> list[int]:
         # A name wins over a wildcard, so that one with brackets in it needs no escaping.
@@ -143,7 +156,7 @@ def _new_names(old: Names, rename: Renaming, url: str) -> dict[int, str | None]:
     moved: dict[int, str | None] = {}
     unmatched = []
     for stem in sorted(_strings(rename), key=len):  # The longest that matches has the last word.
-        hits, target = list(old.under(stem)), _checked(rename[stem])
+        hits, target = old.under(stem), _checked(rename[stem])
         unmatched += [stem] * (not hits)
         for at, rest in hits:
             moved[at] = None if target is None else _joined(keys.short_name(target), stem, rest)
