@@ -5,7 +5,7 @@ import itertools
 import operator
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
@@ -24,7 +24,7 @@ from tensorquay_fs.transfer.download import OpenFile, RangeCursor, plan_reads
 from tensorquay_fs.transfer.parallel import parallel_map
 
 _NOTHING = memoryview(b"")
-_START, _STOP = operator.itemgetter(0), operator.itemgetter(1)
+START, STOP = operator.itemgetter(0), operator.itemgetter(1)
 
 
 class Destination(Protocol):
@@ -128,17 +128,15 @@ class Fetch:
         # Threads that each take and drop the GIL for every small tensor only slow each other.
         self._batching = threading.Lock()
 
-    def run(self, jobs: Iterable[Job], small: Iterable[Span]) -> None:
-        by_shard = defaultdict[int, list[Span]](list)
-        for span in itertools.chain(small, *(job.spans() for job in jobs)):
-            by_shard[span[3].shard].append(span)
-        requests = []
-        total = sum(span[1] - span[0] for spans in by_shard.values() for span in spans)
+    def run(self, jobs: Iterable[Job], small: Mapping[int, list[Span]]) -> None:
+        """`small` has, by shard, the spans of the pieces that have no job."""
+        by_shard, requests = defaultdict(list, small), []
+        for job in jobs:
+            by_shard[job.entry.shard] += job.spans()
+        total = sum(sum(map(STOP, spans)) - sum(map(START, spans)) for spans in by_shard.values())
         for spans in by_shard.values():
-            spans.sort(key=_START)
-            runs = plan_reads(
-                list(map(_START, spans)), list(map(_STOP, spans)), total, self._limits
-            )
+            spans.sort(key=START)
+            runs = plan_reads(list(map(START, spans)), list(map(STOP, spans)), total, self._limits)
             requests += [spans[run.start : run.stop] for run in runs]
         progress.report(planned=sum(spans[-1][1] - spans[0][0] for spans in requests))
         parallel_map(self._request, requests, self._limits.concurrency)
@@ -193,7 +191,7 @@ class Fetch:
         first, swapped = 0, self._big_endian
         while first < len(spans):
             base = spans[first][0]
-            last = bisect.bisect_right(spans, base + BLOCK_SIZE, first, key=_STOP)
+            last = bisect.bisect_right(spans, base + BLOCK_SIZE, first, key=STOP)
             cursor.skip_to(base, staging)
             cursor.fill(staging[: spans[last - 1][1] - base])
             with self._batching:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
@@ -69,7 +69,7 @@ class Index:
                 rows.append((key, _encode_tensor(entry, message)))
                 continue
             sliced = BundleEntry(slices=[slices.from_box(box) for box, _ in entry.pieces])
-            rows.append((key, _encode_tensor(entry, sliced)))
+            rows.append((key, _encode_tensor(entry, message) + sliced.SerializeToString()))
             for extents, (_, piece) in zip(sliced.slices, entry.pieces, strict=True):
                 rows.append((slices.piece_key(key, extents), _encode_tensor(piece, message)))
         rows.sort()
@@ -84,18 +84,15 @@ class Index:
     @classmethod
     def decode(cls, data: bytes | bytearray, url: str) -> "Index":
         try:
-            rows = dict(table.Table(len(data), lambda at, size: data[at : at + size]))
-            if b"" not in rows:
+            rows = iter(table.Table(len(data), lambda at, size: data[at : at + size]))
+            key, value = next(rows, (None, b""))
+            if key != b"":
                 raise ValueError("it has no header")
-            header = BundleHeader.FromString(rows.pop(b""))
+            header = BundleHeader.FromString(value)
             version = header.version
             if version.min_consumer > _FORMAT_VERSION or _FORMAT_VERSION in version.bad_consumers:
                 raise errors.UnimplementedError(f"{url!r} is in a newer format than this reads")
-            entries = {
-                decode_name(key): _decode_tensor(key, value, rows)
-                for key, value in rows.items()
-                if key[0] != slices.PIECE_MARK[0]
-            }
+            entries = _decode_entries(rows)
         except (ValueError, DecodeError) as error:
             raise errors.DataLossError(f"the index {url!r} is damaged: {error}") from error
         return cls(entries, header.num_shards, header.tree, header.save_id, header.big_endian)
@@ -120,8 +117,9 @@ def possible_shape(shape: Shape) -> Shape:
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode_shape(shape: Shape) -> bytes:
-    return TensorShapeProto(dim=[{"size": size} for size in shape]).SerializeToString()
+def _encode_type(dtype: DType, shape: Shape, shard: int) -> bytes:
+    dims = TensorShapeProto(dim=[{"size": size} for size in shape]).SerializeToString()
+    return BundleEntry(dtype=dtype.as_datatype_enum, shape=dims, shard_id=shard).SerializeToString()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -139,48 +137,57 @@ def _decode_type(number: int, encoded_shape: bytes) -> tuple[DType, Shape, range
     return dtype, shape, range(size, size + 1)
 
 
-def _encode_tensor(entry: Entry, message: BundleEntry) -> bytes:
-    """Overwrites every field of `message` but its slices."""
-    message.dtype, message.shape = entry.dtype.as_datatype_enum, _encode_shape(entry.shape)
-    message.shard_id, message.offset, message.size = entry.shard, entry.offset, entry.size
-    message.crc32c, message.block_crc32c = entry.crc or 0, entry.block_crcs
-    message.block_size = entry.block_size if entry.block_crcs else 0
-    return message.SerializeToString()
+def _encode_tensor(entry: Entry, place: BundleEntry) -> bytes:
+    """`place` is scratch space. Messages that follow one another are read as one."""
+    place.offset, place.size, place.crc32c = entry.offset, entry.size, entry.crc or 0
+    encoded = _encode_type(entry.dtype, entry.shape, entry.shard) + place.SerializeToString()
+    if entry.block_crcs:
+        blocks = BundleEntry(block_size=entry.block_size, block_crc32c=entry.block_crcs)
+        return encoded + blocks.SerializeToString()
+    return encoded
 
 
-def _decode_tensor(key: bytes, value: bytes, rows: dict[bytes, bytes] | None) -> Entry:
-    """Decode a tensor's entry or, without `rows` to find pieces in, that of a piece."""
-    try:
-        message = BundleEntry.FromString(value)
-        dtype, shape, sizes = _decode_type(message.dtype, message.shape)
-        size = message.size
-        if not size and rows is not None and message.slices:
-            return Entry(dtype, shape, pieces=_decode_pieces(key, message, dtype, shape, rows))
-        if size not in sizes:
-            raise ValueError(f"{size} bytes cannot hold {dtype.name} of shape {shape}")
-        entry = Entry(dtype, shape, message.shard_id, message.offset, size, message.crc32c)
-        if entry.offset < 0:
-            raise ValueError("its offset is negative")
-        if size > 4096 and message.block_size:
-            entry.block_size, entry.block_crcs = message.block_size, message.block_crc32c
-            blocks = -(-size // entry.block_size)
-            if entry.block_size not in _BLOCK_SIZES or len(entry.block_crcs) != 4 * blocks:
-                raise ValueError("its block checksums do not fit its size")
-    except (ValueError, DecodeError) as error:
-        raise ValueError(f"{decode_name(key)!r}: {error}" if rows else error) from error
+def _decode_entries(rows: Iterable[tuple[bytes, bytes]]) -> dict[str, Entry]:
+    entries, piece_rows, message = {}, {}, BundleEntry()
+    for key, value in rows:
+        if not key or key[0] == slices.PIECE_MARK:  # They sort before their tensors' own rows.
+            piece_rows[key] = value
+            continue
+        name = decode_name(key)
+        try:
+            message.ParseFromString(value)
+            is_sliced = not message.size and message.slices
+            entries[name] = _sliced(key, message, piece_rows) if is_sliced else _whole(message)
+        except (ValueError, DecodeError) as error:
+            raise ValueError(f"{name!r}: {error}") from error
+    return entries
+
+
+def _whole(message: BundleEntry) -> Entry:
+    dtype, shape, sizes = _decode_type(message.dtype, message.shape)
+    offset, size = message.offset, message.size
+    if size not in sizes:
+        raise ValueError(f"{size} bytes cannot hold {dtype.name} of shape {shape}")
+    if offset < 0:
+        raise ValueError("its offset is negative")
+    entry = Entry(dtype, shape, message.shard_id, offset, size, message.crc32c)
+    if size > 4096 and message.block_size:
+        entry.block_size, entry.block_crcs = message.block_size, message.block_crc32c
+        blocks = -(-size // entry.block_size)
+        if entry.block_size not in _BLOCK_SIZES or len(entry.block_crcs) != 4 * blocks:
+            raise ValueError("its block checksums do not fit its size")
     return entry
 
 
-def _decode_pieces(
-    key: bytes, message: BundleEntry, dtype: DType, shape: Shape, rows: dict[bytes, bytes]
-) -> list[tuple[Box, Entry]]:
+def _sliced(key: bytes, message: BundleEntry, rows: dict[bytes, bytes]) -> Entry:
+    dtype, shape, _ = _decode_type(message.dtype, message.shape)
     pieces = []
     for extents in message.slices:
         box, value = slices.to_box(extents, shape), rows.get(slices.piece_key(key, extents))
         if value is None or not boxes.fits(box, shape):
             raise ValueError(f"its piece {box} is missing or lies outside it")
-        piece = _decode_tensor(key, value, None)
+        piece = _whole(BundleEntry.FromString(value))
         if piece.dtype is not dtype or piece.shape != boxes.shape_of(box):
             raise ValueError(f"its piece {box} has another type or shape")
         pieces.append((box, piece))
-    return pieces
+    return Entry(dtype, shape, pieces=pieces)

@@ -13,7 +13,7 @@ import threading
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from tokenize import TokenError
 from typing import Any, NamedTuple
 
@@ -218,7 +218,7 @@ class Npz(Stored):
     def check(self, keys: Iterable[str]) -> None:
         """Opening has checked them all."""
 
-    def fill(self, wants: Sequence[Want]) -> None:
+    def fill(self, wants: Iterable[Want]) -> None:
         by_key = defaultdict[str, list[tuple[Box | None, Destination]]](list)
         for key, out, box in wants:
             if box is None or boxes.volume(box):

@@ -3,7 +3,7 @@
 from tensorquay.bundle.boxes import Box, Shape
 from tensorquay_core.schemas.tensor_pb2 import TensorSliceProto
 
-PIECE_MARK = b"\0"
+PIECE_MARK = 0
 """Starts the key of each piece, and of nothing else."""
 
 
@@ -27,7 +27,7 @@ def piece_key(name: bytes, extents: TensorSliceProto) -> bytes:
     escaped = b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0"))
     rank = len(extents.extent)
     rank_size = (rank.bit_length() + 7) // 8
-    key = PIECE_MARK + escaped + b"\0\x01" + bytes([rank_size]) + rank.to_bytes(rank_size, "big")
+    key = b"%c%b\0\x01%c%b" % (PIECE_MARK, escaped, rank_size, rank.to_bytes(rank_size, "big"))
     for axis in extents.extent:
         key += _ordered(axis.start) + _ordered(axis.length if axis.HasField("length") else -1)
     return key

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tensorquay.bundle import boxes, names, strings
 from tensorquay.bundle.boxes import Box, Shape
 from tensorquay.bundle.checksums import mask
-from tensorquay.bundle.fetch import Destination, Fetch, Job, Span, damaged
+from tensorquay.bundle.fetch import STOP, Destination, Fetch, Job, Span, damaged
 from tensorquay.bundle.index import MAX_INDEX_SIZE, Entry, Index
 from tensorquay.bundle.shards import SMALL
 from tensorquay_core import dtypes
@@ -54,7 +54,7 @@ class Stored(ABC):
         """Make sure that these tensors' bytes exist. Call it before allocating room for them."""
 
     @abstractmethod
-    def fill(self, wants: Sequence[Want]) -> None:
+    def fill(self, wants: Iterable[Want]) -> None:
         """Read and verify tensors, converting to each destination's type. Variants go, as one
         object, into an object array of no axes. On failure, destinations may be partly written."""
 
@@ -70,9 +70,10 @@ class Stored(ABC):
     def read(self, keys: Sequence[str]) -> list[Any]:
         """Return whole tensors as new arrays, or as `Variant`s."""
         self.check(keys)
-        wants = [Want(key, allocate(self.entries[key])) for key in keys]
-        self.fill(wants)
-        return [unwrap(self.entries[key], out) for key, out, _ in wants]
+        entries = [self.entries[key] for key in keys]
+        arrays = list(map(allocate, entries))
+        self.fill(map(Want, keys, arrays))
+        return list(map(unwrap, entries, arrays))
 
     def _check_tiling(self, key: str) -> None:
         entry = self.entries[key]
@@ -138,11 +139,9 @@ class ShardedFiles(Stored):
         return self._file_of(shard)
 
     def check(self, keys: Iterable[str]) -> None:
-        self._check((key, self.entries[key]) for key in keys)
-
-    def _check(self, entries: Iterable[tuple[str, Entry]]) -> None:
         furthest = defaultdict[int, tuple[int, str]](lambda: (0, ""))
-        for key, entry in entries:
+        for key in keys:
+            entry = self.entries[key]
             if entry.pieces and key not in self._tiled:
                 self._check_tiling(key)
                 self._tiled.add(key)
@@ -165,22 +164,25 @@ class ShardedFiles(Stored):
                 check_shard, list(furthest), min(unknown, self.prefix.backend.limits.concurrency)
             )
 
-    def fill(self, wants: Sequence[Want]) -> None:
-        keys = [want.key for want in wants]
-        entries = [self.entries[key] for key in keys]
-        self._check(zip(keys, entries, strict=True))
+    def fill(self, wants: Iterable[Want]) -> None:
         jobs: dict[int, Job] = {}
-        small: list[Span] = []  # Most of a large tree's tensors, which need no job of their own.
-        for (key, out, box), entry in zip(wants, entries, strict=True):
+        # By shard. Most of a large tree's tensors are these, which need no job of their own.
+        small, to_check = defaultdict[int, list[Span]](list), []
+        for key, out, box in wants:
+            entry = self.entries[key]
             is_small = 0 < entry.size <= SMALL and not entry.dtype.numpy.hasobject
             if is_small and box is None and out is not None:
-                small.append((entry.offset, entry.offset + entry.size, key, entry, out))
+                small[entry.shard].append(
+                    (entry.offset, entry.offset + entry.size, key, entry, out)
+                )
                 continue
+            to_check.append(key)
             whole = box is None and not entry.pieces
             for piece, inside in ((entry, None),) if whole else pieces_wanted(entry, box):
                 job = jobs.get(id(piece)) or jobs.setdefault(id(piece), Job(key, piece))
                 if out is not None:
                     job.wants.append((inside, out))
+        self.check(to_check + [max(spans, key=STOP)[2] for spans in small.values()])
         encoded = {job: _raw_job(job) for job in jobs.values() if job.entry.dtype.numpy.hasobject}
         with self._noticing_replacement():
             fetch = Fetch(self._borrow, self.prefix.backend.limits, self._big_endian)

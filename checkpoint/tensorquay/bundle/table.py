@@ -10,6 +10,7 @@ Damage raises `ValueError`, which the caller turns into an error that names the 
 """
 
 import bisect
+import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 
@@ -67,8 +68,7 @@ class Table:
         self._recent: tuple[int, dict[bytes, bytes]] = (-1, {})
 
     def __iter__(self) -> Iterator[tuple[bytes, bytes]]:
-        for span in self._spans:
-            yield from self._block(span)
+        return itertools.chain.from_iterable(map(self._block, self._spans))
 
     def get(self, key: bytes) -> bytes | None:
         number = bisect.bisect_left(self._last_keys, key)

@@ -43,7 +43,8 @@ class V1Checkpoint(Stored):
         for key in keys:
             self._check_tiling(key)
 
-    def fill(self, wants: Sequence[Want]) -> None:
+    def fill(self, wants: Iterable[Want]) -> None:
+        wants = list(wants)
         self.check(want.key for want in wants)
         for key, out, box in wants:
             for piece, inside in pieces_wanted(self.entries[key], box):

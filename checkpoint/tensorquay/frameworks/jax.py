@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from tensorquay.bundle import boxes
 from tensorquay.bundle.boxes import Box, Shape
-from tensorquay.bundle.index import Entry
 from tensorquay.bundle.sources import ArraySource, Source
 from tensorquay.bundle.stored import Want
 from tensorquay.frameworks.staging import Arrival, FetchedSource, stitched
@@ -109,8 +108,8 @@ class _Placing(Target):
         if isinstance(getattr(self._sharding, "mesh", None), jax.sharding.AbstractMesh):
             raise InvalidArgumentError("its sharding has an abstract mesh, which names no devices")
 
-    def wants(self, ref: Ref, entry: Entry) -> Sequence[Want]:
-        self._weak = ref.form == WEAK_FORM and entry.dtype is self.dtype
+    def wants(self, ref: Ref) -> Sequence[Want]:
+        self._weak = ref.form == WEAK_FORM
         homes = defaultdict[Box, list[Any]](list)
         if self._sharding is None:
             homes[boxes.whole(self.shape)] = [None]

@@ -6,7 +6,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensorquay.bundle.boxes import Shape
-from tensorquay.bundle.index import Entry
 from tensorquay.bundle.stored import Want
 from tensorquay.frameworks.staging import Arrival
 from tensorquay.trees import keys
@@ -28,7 +27,7 @@ class Assigning(Target):
     ) -> None:
         self._variable, self.dtype, self.shape, self._assign = variable, dtype, shape, assign
 
-    def wants(self, ref: Ref, entry: Entry) -> Sequence[Want]:
+    def wants(self, ref: Ref) -> Sequence[Want]:
         self._arrival = Arrival(self.shape, self.dtype, self._assign, early=True)
         return (Want(ref.key, self._arrival.destination),)
 

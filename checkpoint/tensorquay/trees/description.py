@@ -5,7 +5,7 @@ Decoding gives a skeleton: the tree in dicts, lists and tuples, with a `Ref` for
 
 import base64
 import json
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -151,9 +151,9 @@ def decode(data: bytes, stored_keys: Container[str], url: str) -> Any:
 
 
 def _decode(node: Any, path: str, stored_keys: Container[str], depth: int) -> Any:
-    pairs: Iterable[tuple[Any, Any]]
+    """Turn parsed JSON into a skeleton. Its dicts are changed in place, as they may be large."""
     if type(node) is dict:
-        tag, pairs = "dict", node.items()
+        tag, children = "dict", node
     elif type(node) is not list:
         return node
     elif not node or (tag := node[0]) in ("array", "slot"):
@@ -171,13 +171,11 @@ def _decode(node: Any, path: str, stored_keys: Container[str], depth: int) -> An
         return complex(*node[1:])
     elif tag == "dict":
         child_keys = [_decode(key, "", (), depth + 1) for key in node[1::2]]
-        pairs = zip(child_keys, node[2::2], strict=True)
+        children = dict(zip(child_keys, node[2::2], strict=True))
     else:
-        pairs = enumerate(node[1:])
+        children = dict(enumerate(node[1:]))
     if depth >= keys.MAX_DEPTH or len(path) > MAX_KEY_SIZE:
         raise ValueError("it is nested too deeply")
-    children = {
-        key: _decode(child, f"{path}/{keys.escape(str(key))}", stored_keys, depth + 1)
-        for key, child in pairs
-    }
+    for key, child in children.items():
+        children[key] = _decode(child, f"{path}/{keys.escape(str(key))}", stored_keys, depth + 1)
     return children if tag == "dict" else {"list": list, "tuple": tuple}[tag](children.values())

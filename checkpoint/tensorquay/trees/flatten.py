@@ -168,15 +168,16 @@ class Walk:
         return True
 
     def _branch(self, branch: Branch, path: str, own: Any, depth: int, roles: int) -> Any:
-        named = {description.local_name(key): child for key, child in branch.children.items()}
-        if len(named) < len(branch.children):
+        places = list(branch.children)
+        names = list(map(description.local_name, places))
+        if names != places and len(set(names)) < len(names):
             raise errors.InvalidArgumentError("two of its keys are spelled alike, as 1 and '1' are")
         children = [
             self._visit(child, f"{path}/{keys.escape(name)}", own, name, depth + 1, roles)
-            for name, child in named.items()
+            for name, child in zip(names, list(branch.children.values()), strict=True)
         ]
         self._path = path
-        return description.describe_container(branch.tag, list(branch.children), children)
+        return description.describe_container(branch.tag, places, children)
 
     def _per_rank(self, tree: Any, path: str, own: Any, depth: int, roles: int) -> Any:
         if self._group is None and (size := current_rank()[1]) > 1:

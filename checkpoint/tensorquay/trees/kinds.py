@@ -59,7 +59,7 @@ class Target(ABC):
     shape: Shape
 
     @abstractmethod
-    def wants(self, ref: Ref, entry: Entry) -> Sequence[Want]:
+    def wants(self, ref: Ref) -> Sequence[Want]:
         """Say which parts of the stored tensor go where."""
 
     @abstractmethod
@@ -153,7 +153,7 @@ class InPlace(Target):
     def __init__(self, array: NDArray[Any]) -> None:
         self._array, self.dtype, self.shape = array, dtypes.as_dtype(array.dtype), array.shape
 
-    def wants(self, ref: Ref, entry: Entry) -> Sequence[Want]:
+    def wants(self, ref: Ref) -> Sequence[Want]:
         return (Want(ref.key, self._array),)
 
     def finish(self) -> Any:
@@ -191,7 +191,7 @@ class Replacing(Target):
     ) -> None:
         self.dtype, self.shape, self._convert = dtype, shape, convert
 
-    def wants(self, ref: Ref, entry: Entry) -> Sequence[Want]:
+    def wants(self, ref: Ref) -> Sequence[Want]:
         self._ref, self._loaded = ref, allocate(Entry(self.dtype, self.shape))
         return (Want(ref.key, self._loaded),)
 

@@ -1,14 +1,16 @@
 """Pairs the leaves of a tree with what was saved for them, and then reads their tensors."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias
 
+from tensorquay.bundle.index import Entry
 from tensorquay.bundle.stored import Want, allocate, unwrap
 from tensorquay.trees import description, marks, skeletons, ties
 from tensorquay.trees.description import GAP, VALUE_TYPES, Ref
-from tensorquay.trees.kinds import Array, Converted, Replacing
+from tensorquay.trees.kinds import Array, Converted, Replacing, Target
 from tensorquay.trees.mismatches import Mismatches
 from tensorquay.trees.saved import Saved
 from tensorquay_core.dtypes import DType, string
@@ -49,16 +51,9 @@ class Leaves:
         if saved.key in self._saved.skipped:
             return None
         target, entry = kind.target(array), self._entries[saved.key]
-        faults = []
-        if target.shape != entry.shape:
-            faults.append(f"shape {target.shape} here, but {entry.shape} was saved")
-        if target.dtype is not entry.dtype:
-            castable = _castable(entry.dtype, target.dtype)
-            if not (castable and self.cast):
-                hint = " (cast=True converts it)" * castable
-                faults.append(f"{target.dtype.name} here, but {entry.dtype.name} was saved{hint}")
-        if faults:
-            raise errors.InvalidArgumentError("; ".join(faults))
+        if target.shape != entry.shape or target.dtype is not entry.dtype:
+            self._check_cast(target, entry)
+            saved = Ref(saved.key)  # Its form went with its type.
         first, twin_saved, twin = self._targets.setdefault(target.identity(), (target, saved, name))
         if first is target:
             return target.finish
@@ -136,9 +131,22 @@ class Leaves:
     def read(self) -> None:
         stored, entries, pairs = self._saved.stored, self._entries, self._targets.values()
         stored.check([ref.key for ref in self._fresh])  # The tree vouches for the others' sizes.
-        wants = [want for target, ref, _ in pairs for want in target.wants(ref, entries[ref.key])]
         self._arrays.update((id(ref), allocate(entries[ref.key])) for ref in self._fresh)
-        stored.fill(wants + [Want(ref.key, self._arrays[id(ref)]) for ref in self._fresh])
+        fresh = [Want(ref.key, self._arrays[id(ref)]) for ref in self._fresh]
+        wants = (want for target, ref, _ in pairs for want in target.wants(ref))
+        stored.fill(itertools.chain(wants, fresh))
+
+    def _check_cast(self, target: Target, entry: Entry) -> None:
+        faults = []
+        if target.shape != entry.shape:
+            faults.append(f"shape {target.shape} here, but {entry.shape} was saved")
+        if target.dtype is not entry.dtype:
+            castable = _castable(entry.dtype, target.dtype)
+            if not (castable and self.cast):
+                hint = " (cast=True converts it)" * castable
+                faults.append(f"{target.dtype.name} here, but {entry.dtype.name} was saved{hint}")
+        if faults:
+            raise errors.InvalidArgumentError("; ".join(faults))
 
     def _lacks(self, name: str, roles: int, variable: Hashable = None) -> None:
         if roles & marks.UNLISTED:

@@ -127,26 +127,31 @@ class Match:
             )
         if not branch.children:
             self._mismatches.names.append(name)
-        steps, roles = {}, roles | branch.role
-        names = list(map(description.local_name, branch.children))
-        pairs = zip(branch.children.items(), names, _counterparts(names, saved), strict=True)
-        for (key, child), local, saved_child in pairs:
-            full = f"{name}/{local}" if name else local
-            if finish := self.visit(child, saved_child, full, depth + 1, roles):
-                steps[key] = finish
+        # Parallel lists, as a look-up in a very large dict misses the processor's cache.
+        places, children = list(branch.children), list(branch.children.values())
+        names, stem = list(map(description.local_name, places)), f"{name}/" if name else ""
+        roles |= branch.role
+        steps = [
+            self.visit(child, saved_child, stem + local, depth + 1, roles)
+            for child, saved_child, local in zip(
+                children, _counterparts(names, saved), names, strict=True
+            )
+        ]
         if roles & (marks.STATE | self._skip) == marks.STATE:
             for key, item in _lacking(branch, saved).items():
                 if self._saved.without_skipped(item) is not GAP:
-                    self._mismatches.names.append(f"{name}/{key}" if name else str(key))
-                    steps[key] = self._leaves.fresh(item)
+                    self._mismatches.names.append(f"{stem}{key}")
+                    places.append(key)
+                    children.append(GAP)
+                    steps.append(self._leaves.fresh(item))
 
         def finish_branch() -> Any:
-            old = branch.children.get
+            planned = zip(places, children, steps, strict=True)
             return branch.update(
-                {key: new for key, step in steps.items() if (new := step()) is not old(key, GAP)}
+                {key: new for key, old, step in planned if step and (new := step()) is not old}
             )
 
-        return finish_branch if steps else None
+        return finish_branch if any(steps) else None
 
     def _optimizer(
         self, kind: Optimizer, node: Any, saved: Any, name: str, depth: int, roles: int

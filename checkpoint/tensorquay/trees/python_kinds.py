@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorquay.bundle.index import Entry
 from tensorquay.bundle.sources import VariantSource, array_source
-from tensorquay.bundle.stored import Want, allocate
+from tensorquay.bundle.stored import Want
 from tensorquay.bundle.strings import Variant
 from tensorquay.trees.description import VALUE_TYPES, Ref, describe_value, form_of
 from tensorquay.trees.kinds import (
@@ -41,9 +40,9 @@ class _InText(InPlace):
 
     __slots__ = ("_loaded", "_ref")
 
-    def wants(self, ref: Ref, entry: Entry) -> Sequence[Want]:
+    def wants(self, ref: Ref) -> Sequence[Want]:
         self._ref = _as_text_of(self._array, ref)
-        self._loaded = allocate(entry) if self._ref.form else self._array
+        self._loaded = np.empty(self.shape, object) if self._ref.form else self._array
         return (Want(ref.key, self._loaded),)
 
     def finish(self) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 
 import keras
 
-from tensorquay.bundle.index import Entry
 from tensorquay.bundle.sources import Source
 from tensorquay.bundle.stored import Want
 from tensorquay.frameworks.tracking import keras_optimizer, tracked
@@ -54,8 +53,8 @@ class _ByBackend(Target):
         self._variable, self._inner = variable, _array_kind(variable.value).target(variable.value)
         self.dtype, self.shape = self._inner.dtype, self._inner.shape
 
-    def wants(self, ref: Ref, entry: Entry) -> Sequence[Want]:
-        return self._inner.wants(ref, entry)
+    def wants(self, ref: Ref) -> Sequence[Want]:
+        return self._inner.wants(ref)
 
     def finish(self) -> Any:
         if (new := self._inner.finish()) is not self._variable.value:

@@ -9,7 +9,6 @@ import torch
 
 from tensorquay.bundle import boxes
 from tensorquay.bundle.boxes import Box
-from tensorquay.bundle.index import Entry
 from tensorquay.bundle.sources import Source, array_source
 from tensorquay.bundle.stored import Want
 from tensorquay.frameworks.torch.memory import as_numpy, our_dtype
@@ -81,7 +80,7 @@ class InTensor(Target):
         self._tensor, (self._local, self._box) = tensor, _local_part(tensor)
         self.dtype, self.shape = our_dtype(tensor), tuple(tensor.shape)
 
-    def wants(self, ref: Ref, entry: Entry) -> Sequence[Want]:
+    def wants(self, ref: Ref) -> Sequence[Want]:
         local = self._local
         if not local.numel():
             return ()
