@@ -40,8 +40,10 @@ class Gfile(Streams):
 
     download = upload
 
-    def count(self, url):
+    def walk(self, url):
         return sum(len(files) for _, _, files in self.gfile.walk(url))
+
+    count = walk
 
     def delete(self, url):
         self.gfile.rmtree(url)
@@ -73,6 +75,10 @@ class Fsspec(Streams):
     def count(self, url):
         self.filesystem.invalidate_cache()
         return len(self.filesystem.find(url))
+
+    def walk(self, url):
+        self.filesystem.invalidate_cache()
+        return sum(len(files) for _, _, files in self.filesystem.walk(url))
 
     def delete(self, url):
         self.filesystem.rm(url, recursive=True)

@@ -19,6 +19,8 @@ SIZES = {"small": 4096, "large": 256 * MIB}
 TREE_FILES, DAYS, ROWS = 200, 16, 2_000_000
 ENOUGH_SECONDS = 3
 """A job that has taken this long is not repeated."""
+QUICK_SECONDS, QUICK_RUNS = 0.1, 15
+"""A job that is this quick is timed again, more often."""
 LIBRARIES = {"fsspec peer": "PeerFsspec", "pyarrow peer": "PeerArrow"}
 INTERFACES = {
     "gfile": ("Gfile", LIBRARIES),
@@ -74,6 +76,8 @@ class Trial:
 
     def time(self, job, action, before=None):
         self.figures[job] = timed(action, self.repeat, before, enough=ENOUGH_SECONDS)
+        if self.figures[job]["seconds"] < QUICK_SECONDS:
+            self.figures[job] = timed(action, QUICK_RUNS, before, enough=ENOUGH_SECONDS)
 
 
 def streams(trial, client):
@@ -94,6 +98,8 @@ def folders(trial, client):
         else:
             del trial.figures[f"upload {name}"]
     trial.reading("list tree", lambda: client.count(url), TREE_FILES)
+    if hasattr(client, "walk"):
+        trial.reading("walk tree", lambda: client.walk(url), TREE_FILES)
 
     def plant():
         trial.gfile.makedirs(url)  # pyarrow cannot delete a directory that GCS only implies.
@@ -210,6 +216,16 @@ def by_tensorflow(trial, size, tree):
     trial.reading(f"load {size}", lambda: saver.load_into(prefix))
 
 
+def warm_up(root, inputs):
+    """Hadoop's servers are slow until Java has compiled them, which would cost whoever is first."""
+    client = clients.Gfile(root)
+    client.upload(f"{inputs}/tree", root)
+    for _ in range(3000):
+        client.read(f"{root}/0/0.bin")
+        client.gfile.listdir(f"{root}/0")
+    client.delete(root)
+
+
 def yardstick(job):
     """Return the file jobs that move as many bytes as a job on a checkpoint or a model."""
     verb, *_, size = job.split()
@@ -233,6 +249,8 @@ def compare(bench, name, store, inputs):
         arguments = who, f"{root}/{who}", inputs, bench.repeat
         return bench.call(function, *arguments, environment=environment)
 
+    if scheme == "hdfs":
+        bench.call(warm_up, f"{store.url}/warm", inputs, environment=environment)
     # Local paths never reach the TensorFlow plugin.
     wanted = [each for each in ("API", *INTERFACES) if path or each != "TensorFlow"]
     for interface, (ours, peers) in INTERFACES.items():

@@ -290,6 +290,10 @@ class Backend(ABC):
         """Around many commits, which then need not be durable until the block ends."""
         return nullcontext()
 
+    def disk_path(self, path: str) -> str | None:
+        """Give the operating system's name for a path, if that lies on this machine's disks."""
+        return path if self.on_disk else None
+
     def diagnose(self) -> Iterable[str]:
         """For `tensorquay doctor`: problems with the set-up, each saying what to fix."""
         return ()

@@ -65,6 +65,11 @@ class Location:
             return self
         return self.at(once("find", self.url, os.path.realpath, self.path))
 
+    def real_path(self) -> str | None:
+        """Return where this leads on this machine's disks, through any wrapper and any link."""
+        path = self.backend.disk_path(self.path)
+        return path and once("find", self.url, os.path.realpath, path)
+
     def __truediv__(self, name: str) -> "Location":
         return self.at(self.backend.join(self.path, name))
 

@@ -206,6 +206,38 @@ class TestExports:
                 assert file.read_at(size, start // 2) == data[start // 2 :][:size]
         assert store.counts["read"] < 20
 
+    def test_arrow_foresees_only_a_few_files_that_are_read_alike(self, register):
+        def fetched(*starts):
+            store.counts.clear()
+            with filesystem.open_input_file("file") as file:
+                assert [file.read_at(9, at) for at in starts] == [data[at:][:9] for at in starts]
+            return store.counts["read bytes"] >= len(data)
+
+        store, filesystem = register("watched", WatchedStore()), to_pyarrow("watched")
+        store.put("file", data := np.random.default_rng(0).bytes(8 << 20), None)
+        assert not fetched(7 << 20, 1 << 20)
+        assert fetched(7 << 20, 1 << 20, 3 << 20)
+        assert [fetched(7 << 20) for _ in range(6)] == [True] * 4 + [False] * 2
+
+    def test_a_callback_follows_copies_that_run_together(self, register, tmp_path):
+        class Counting(fsspec.callbacks.Callback):
+            def branched(self, source, target):
+                return branches.setdefault(posixpath.basename(source), fsspec.callbacks.Callback())
+
+        store, branches = register("watched", WatchedStore()), {}
+        sizes = {"a": 1, "b": 2000, "c": 30_000}
+        for name, size in sizes.items():
+            store.put(f"top/{name}", bytes(size), None)
+        together = threading.Barrier(3, timeout=30)
+        store.before = lambda kind, *_: kind == "read" and together.wait()
+        to_fsspec("watched").get("top", f"{tmp_path}/top", True, callback := Counting())
+        assert callback.value == callback.size == 4
+        assert {name: (x.value, x.size) for name, x in branches.items()} == {
+            name: (size, size) for name, size in sizes.items()
+        }
+        to_fsspec("watched").put_file(f"{tmp_path}/top/c", "again", callback := Counting())
+        assert callback.value == callback.size == sizes["c"]
+
     def test_arrow_fetches_little_for_a_parquet_schema(self, register):
         store = register("watched", WatchedStore())
         filesystem, table = to_pyarrow("watched"), pa.table({"x": np.arange(1e6)})

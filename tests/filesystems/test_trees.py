@@ -2,6 +2,7 @@
 
 import os
 import random
+import stat
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from support.watched_store import WatchedStore
 from tensorquay_fs import Ability, Stat, errors, gfile, locate
 from tensorquay_fs.backend import MIB
 from tensorquay_fs.transfer import progress
+from tensorquay_fs.transfer.listing import list_tree
 
 FILES = {
     "empty": b"",
@@ -188,3 +190,66 @@ def test_a_remote_walk_sees_what_its_own_loop_changed(register):
         if top.endswith("/a"):
             gfile.rename("watched://top/b/old", "watched://top/b/new")
     assert seen == ["file", "new"]
+
+
+@pytest.mark.parametrize("store", ["moto_url", "gcs_url"])
+@pytest.mark.parametrize("page", [1000, 4])
+def test_a_walk_from_one_listing_agrees_with_one_by_directory(request, monkeypatch, store, page):
+    def by_directory(directory):
+        names = sorted(name for name in directory.names() if name[0] not in ("", "."))
+        inner = [name for name, is_directory in names if is_directory]
+        yield directory.url, inner, [name for name, is_directory in names if not is_directory]
+        for name in inner:
+            yield from by_directory(directory / name)
+
+    root = locate(request.getfixturevalue(store)) / "top"
+    keys = ["a/b/c", "a-1", "both", "both/x", "mark/", "mark/in/", "odd//x", "odd/./x", "ü #/?"]
+    for key, data in {**dict.fromkeys(keys, b"x"), "a": b"", "a/b/empty": b""}.items():
+        (root / key).write(b"" if key.endswith("/") else data)
+    expected, scans, scan = list(by_directory(root)), [], root.backend.scan
+    monkeypatch.setattr("tensorquay_fs.remote.buckets._PAGE", page)
+    monkeypatch.setattr(root.backend, "scan", lambda *a, **k: scans.append(a) or scan(*a, **k))
+    assert list(gfile.walk(root)) == expected
+    assert len(scans) == (1 if page > len(keys) else 1 + len(expected))
+    assert list(gfile.walk(root / "a-1")) == list(gfile.walk(root / "missing")) == []
+    assert list(gfile.walk(root / "mark/in")) == [(f"{root}/mark/in", [], [])]
+
+
+@pytest.mark.parametrize("store", ["moto_url", "gcs_url"])
+def test_rmtree_of_a_file_spares_the_directory_of_its_name(request, store):
+    root = locate(request.getfixturevalue(store))
+    for key in ("both", "both/x"):
+        (root / key).write(b"x")
+    gfile.makedirs(root / "both/deep/er")
+    gfile.rmtree(root / "both")
+    assert gfile.listdir(root / "both") == ["deep", "x"]
+    gfile.rmtree(root / "both")
+    assert list_tree(root) == []
+    with pytest.raises(errors.NotFoundError, match="both"):
+        gfile.rmtree(root / "both")
+
+
+def test_a_file_is_no_source_and_no_target_of_a_tree(store_url):
+    locate(file := f"{store_url}/file").write(b"x")
+    gfile.makedirs(f"{store_url}/empty")
+    for ends in [(file, f"{store_url}/new"), (f"{store_url}/empty", file)]:
+        for overwrite in (False, True):
+            with pytest.raises(errors.FailedPreconditionError, match="file' is a file, not a dir"):
+                gfile.copytree(*ends, overwrite)
+    with pytest.raises(errors.NotFoundError, match="missing"):
+        gfile.copytree(f"{store_url}/missing", f"{store_url}/new")
+    assert gfile.listdir(store_url) == ["empty", "file"]
+
+
+def test_a_copied_tree_is_synced_after_its_last_name_changes(tmp_path, monkeypatch):
+    def record(descriptor):
+        found = os.fstat(descriptor)
+        is_directory = stat.S_ISDIR(found.st_mode)
+        synced[found.st_ino] = sorted(os.listdir(descriptor)) if is_directory else found.st_size
+
+    source, synced = plant(f"{tmp_path}/source"), {}
+    monkeypatch.setattr(os, "fsync", record)
+    gfile.copytree(source, tmp_path / "copy")
+    for path in [tmp_path, tmp_path / "copy", *(tmp_path / "copy").rglob("*")]:
+        contents = sorted(os.listdir(path)) if path.is_dir() else path.stat().st_size
+        assert synced.get(path.stat().st_ino, []) == contents, path

@@ -6,7 +6,9 @@ import os
 import shutil
 from pathlib import Path
 
+import fsspec
 import numpy as np
+import pyarrow.fs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -87,6 +89,24 @@ def test_links_cannot_leave_the_folder(secret, disk, tmp_path):
     (directory / "variables").symlink_to(original / "variables")
     with pytest.raises(errors.PermissionDeniedError, match="link out of it"):
         load(f"{disk}{directory}")
+
+
+@pytest.mark.parametrize("wrapper", ["dir", "dir in a cache", "subtree"])
+def test_links_are_checked_behind_a_wrapper(wrapper, secret, register, tmp_path):
+    if wrapper == "subtree":
+        inner = pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem())
+    else:
+        inner = fsspec.filesystem("dir", path=str(tmp_path), target_protocol="file")
+    if "cache" in wrapper:
+        inner = fsspec.filesystem("simplecache", fs=inner)
+    register("wrapped", "pyarrow" if wrapper == "subtree" else "fsspec", filesystem=inner)
+    for name, target in {"bad": secret, "good": "../text"}.items():
+        directory = Path(handmade.reading_asset(tmp_path / name, "link"))
+        (directory / "text").write_text("own")
+        (directory / "assets/link").symlink_to(target)
+    assert run("wrapped://good", "read") == b"own"
+    with pytest.raises(errors.PermissionDeniedError, match="link out of it"):
+        load("wrapped://bad")
 
 
 @pytest.mark.parametrize("name", ["saved_model.pb", "saved_model.pbtxt"])

@@ -233,3 +233,35 @@ def test_open_writers_are_settled_at_exit(run, s3_url):
     assert [b"the-last-event" in log for log in logs] == [True, True]
     assert gfile.stat(f"{s3_url}/file").length == len(s3_url) * 400_000
     assert locate(s3_url).open_uploads() == []
+
+
+def test_a_walk_is_answered_from_its_listings_and_nothing_else_is(run):
+    run(
+        """
+        from tensorquay_fs import gfile
+        from tensorquay_tensorflow import walking
+
+        walking._PAUSE_FOR_FILES = walking._PAUSE_FOR_DIRECTORIES = 60
+        for name in ("a/x", "a/in/y", "b/x", "b/y", "c/in/er/z", "top"):
+            store.put(f"root/{name}", b"x", None)
+        for topdown in (True, False):
+            expected = list(gfile.walk(root, topdown))
+            store.counts.clear()
+            assert list(tf.io.gfile.walk(root, topdown)) == expected
+            assert (store.counts["stat"], store.counts["list"]) == (1, len(expected))
+
+        # `put` and `delete` on the store stand for another process.
+        assert tf.io.gfile.listdir(root) == ["a", "b", "c", "top"]
+        assert tf.io.gfile.listdir(f"{root}/a") == ["in", "x"]
+        store.put("root/b/z", b"x", None)
+        assert tf.io.gfile.listdir(f"{root}/b") == ["x", "y", "z"]
+        tf.io.gfile.listdir(root)
+        gfile.rmtree(f"{root}/b")
+        assert not tf.io.gfile.isdir(f"{root}/b")
+        walking._PAUSE_FOR_DIRECTORIES = 0.01
+        tf.io.gfile.listdir(root)
+        store.delete("root/c/in/er/z")
+        time.sleep(0.02)
+        assert not tf.io.gfile.isdir(f"{root}/c")
+        """
+    )

@@ -130,14 +130,14 @@ class Folder:
 
     def check_links(self, files: Sequence[Location]) -> None:
         """Refuse symbolic links that lead out of the folder, which an archive may have held."""
-        if not self.directory.backend.on_disk:
+        if not (real_directory := self.directory.real_path()):
             return
-        homes = [Path(self.directory.resolved().path)]
+        homes = [Path(real_directory)]
         # In a Hugging Face cache every file is a link into the repository's own `blobs`.
         homes += [x.with_name("blobs") for x in homes[0].parents if x.name == "snapshots"]
         inside = tuple(os.path.join(home, "") for home in homes)
         for file in files:
-            if not file.resolved().path.startswith(inside):
+            if not (file.real_path() or "").startswith(inside):
                 raise errors.PermissionDeniedError(
                     f"a model may read only its own folder, and {file.url!r} is a link out of it"
                 )

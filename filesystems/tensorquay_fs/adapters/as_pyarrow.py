@@ -18,38 +18,49 @@ _open_files: weakref.WeakSet[Any] = weakref.WeakSet()
 _EXIT_PAUSES, _PAUSE_SECONDS = 50, 0.01
 _JUMPS_ALLOWED = 2  # A Parquet file's footer takes one, or two if it is long.
 _LARGEST_WHOLE = 32 * MIB
+_FILES_FORESEEN = 4  # As many as a dataset opens at once.
 
 
 class _Input(BufferedFile):
     """Reads into Arrow's own memory, which its pool reuses.
 
     Arrow lets only one thread at a time into a Python file, so it waits for each range in turn.
-    A remote file that is small is therefore fetched whole once its reader keeps jumping.
+    A remote file that is small is therefore fetched whole once its reader keeps jumping. The files
+    of a dataset are read alike, so the next few are fetched at their first jump.
     """
 
-    def __init__(self, source: Location) -> None:
+    def __init__(self, source: Location, handler: "Handler") -> None:
         super().__init__(source)
         self._may_hold = source.backend.limits.remote and self.size <= _LARGEST_WHOLE
-        self._jumps = self._read_to = 0
+        self._handler, self._jumps, self._read_to = handler, 0, 0
         self._whole: Any = None
 
     def read(self, size: int | None = -1, /) -> Any:
-        start = min(self.tell(), self.size)
-        stop = self.size if size is None or size < 0 else min(start + size, self.size)
-        self._jumps, self._read_to = self._jumps + (start != self._read_to), stop
-        if self._whole is None and self._may_hold and self._jumps > _JUMPS_ALLOWED:
-            self.seek(0)
-            self._whole = self._next(self.size)
-        if self._whole is None:
-            return self._next(stop - start)
-        self.seek(stop)
-        return self._whole[start:stop]
+        start, size = self.tell(), self.available(size)
+        if size and start != self._read_to and self._may_hold:
+            self._note_jump()
+        self._read_to = start + size
+        if self._whole is None or not size:
+            self.seek(start)
+            return self._next(size)
+        self.seek(self._read_to)
+        return self._whole[start : self._read_to]
 
     read_buffer = read
 
     def close(self) -> None:
         self._whole = None
         super().close()
+
+    def _note_jump(self) -> None:
+        self._jumps += 1
+        keeps_jumping = self._jumps > _JUMPS_ALLOWED
+        if keeps_jumping:
+            self._handler.files_foreseen = _FILES_FORESEEN
+        if self._whole is None and (keeps_jumping or self._handler.files_foreseen > 0):
+            self._handler.files_foreseen -= not keeps_jumping
+            self.seek(0)
+            self._whole = self._next(self.size)
 
     def _next(self, size: int) -> Any:
         buffer = allocate_buffer(size)
@@ -60,8 +71,10 @@ class _Input(BufferedFile):
 class Handler(FSSpecHandler):  # type: ignore[misc]
     """Saves a request for each file opened, and never takes a name for a pattern."""
 
+    files_foreseen = 0
+
     def open_input_file(self, path: str) -> Any:
-        _open_files.add(file := _Input(self.fs.locate(path)))
+        _open_files.add(file := _Input(self.fs.locate(path), self))
         return PythonFile(file, mode="r")
 
     open_input_stream = open_input_file

@@ -6,6 +6,9 @@ from datetime import datetime
 from typing import IO, Any
 
 import fsspec
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 from tensorquay_fs import errors
 from tensorquay_fs.adapters.foreign import FileUpload, ForeignBackend
@@ -96,6 +99,15 @@ class FsspecBackend(ForeignBackend):
         with self.asking("copy to", target):
             filesystem, name = self._resolve(source.path)
             filesystem.cp_file(name, self._resolve(target)[1])
+
+    def disk_path(self, path: str) -> str | None:
+        with self.asking("find", path):
+            filesystem, name = self._resolve(path)
+        while isinstance(filesystem, DirFileSystem | CachingFileSystem):
+            name = filesystem._join(name) if isinstance(filesystem, DirFileSystem) else name
+            filesystem = filesystem.fs
+        is_local = isinstance(filesystem, LocalFileSystem)
+        return str(filesystem._strip_protocol(name)) if is_local else None
 
     def _resolve(self, path: str) -> tuple[Any, str]:
         """Return the filesystem, which may depend on the URL's host, and its name for `path`."""

@@ -78,6 +78,12 @@ class PyarrowBackend(ForeignBackend):
             filesystem, name = self._resolve(path)
             filesystem.delete_dir(name)
 
+    def disk_path(self, path: str) -> str | None:
+        filesystem, name = self._resolve(path)
+        while filesystem.type_name == "subtree":
+            filesystem, name = filesystem.base_fs, filesystem.base_path + name
+        return name if filesystem.type_name == "local" else None
+
     def _resolve(self, path: str) -> tuple[Any, str]:
         if self._built is not None:
             return self._built, path
@@ -91,11 +97,5 @@ class PyarrowBackend(ForeignBackend):
 
     def _describe(self, path: str, info: Any) -> Stat:
         is_directory = info.type == self._arrow.FileType.Directory
-        is_link = self._is_link(*self._resolve(path))
+        is_link = os.path.islink(self.disk_path(path) or "")  # pyarrow follows them without a word.
         return Stat(path, info.size or 0, info.mtime_ns or 0, is_directory, None, is_link)
-
-    def _is_link(self, filesystem: Any, name: str) -> bool:
-        """pyarrow follows links without a word."""
-        while filesystem.type_name == "subtree":
-            filesystem, name = filesystem.base_fs, filesystem.base_path + name
-        return filesystem.type_name == "local" and os.path.islink(name)

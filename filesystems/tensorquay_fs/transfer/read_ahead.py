@@ -222,8 +222,12 @@ class BufferedFile(io.BufferedReader):
 
     def read(self, size: int | None = -1, /) -> bytes:
         # Given the exact size, the base class has the result filled in place, in parallel.
+        return super().read(self.available(size))
+
+    def available(self, size: int | None) -> int:
+        """Return how many bytes `read(size)` would give."""
         left = max(self.size - self.tell(), 0)
-        return super().read(left if size is None or size < 0 else min(size, left))
+        return left if size is None or size < 0 else min(size, left)
 
     def __del__(self) -> None:
         """As in `_RawFile`."""
