@@ -209,7 +209,8 @@ class LocalBackend(Backend):
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
-        token = _unsynced.set(directories := set())
+        directories: set[str] = set()
+        token = _unsynced.set(directories)
         try:
             yield
         finally:
