@@ -84,6 +84,7 @@ def test_every_other_request_offers_to_pay(s3_url, s3_proxy, monkeypatch):
     for name in "ab":
         locate(f"{s3_url}/d/{name}").write(b"x")
     assert (read(f"{s3_url}/d/a"), locate(s3_url).open_uploads()) == (b"x", [])
+    gfile.remove(f"{s3_url}/d/a")
     gfile.rmtree(f"{s3_url}/d")
     assert {r.method for r in s3_proxy.requests} == {"PUT", "GET", "HEAD", "POST", "DELETE"}
     assert {r.headers.get("x-amz-request-payer") for r in s3_proxy.requests} == {"requester"}
