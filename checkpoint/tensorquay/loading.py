@@ -31,7 +31,7 @@ def load(
         prefix: The prefix, one of its files, a run's directory or a SavedModel's.
         into: A tree to fill. Arrays are written in place and Python values are replaced. Use the
             result, since tuples and the like are rebuilt. A mismatch is raised before anything
-            changes; after `DataLossError` the arrays hold nothing that can be trusted.
+            changes; after a failure in reading, the arrays hold nothing that can be trusted.
         select: Names, subtrees or wildcards, or a test on names. Only these are fetched.
         rename: Maps stored names or subtrees to new ones, or to `None` to drop them.
         allow_missing: Which leaves of `into` the checkpoint need not have.
