@@ -278,13 +278,21 @@ class TestExports:
         assert filesystem.cat(url) == b"old"
 
     @pytest.mark.parametrize("withdirs", [False, True])
-    def test_find_agrees_with_a_walk(self, s3_url, withdirs):
+    def test_find_agrees_with_a_walk(self, store_url, withdirs):
         for name in ("top/a", "top/b/c/d", "top-2/e"):
-            locate(f"{s3_url}/{name}").write(b"x")
-        gfile.mkdir(f"{s3_url}/top/empty")
-        find = functools.partial(to_fsspec("s3").find, withdirs=withdirs)
-        for name in ("", "/top", "/top/a", "/top/empty", "/missing"):
-            assert find(s3_url + name) == find(s3_url + name, maxdepth=9)
+            (file := locate(f"{store_url}/{name}")).parent.make_directories()
+            file.write(b"x")
+        gfile.mkdir(f"{store_url}/top/empty")
+        filesystem = to_fsspec(file.scheme or "file")
+        find = functools.partial(filesystem.find, withdirs=withdirs)
+        for url in (store_url + name for name in ("", "/top", "/top/a", "/top/empty", "/missing")):
+            assert find(url) == find(url, maxdepth=9)
+            if file.can(Ability.DIRECTORIES):
+                assert find(url, detail=True) == find(url, maxdepth=9, detail=True)
+
+    def test_find_does_not_name_a_root_that_has_no_name(self, register):
+        register("watched", WatchedStore()).put("a/b", b"x", None)
+        assert to_fsspec("watched").find("", withdirs=True) == ["a", "a/b"]
 
     @pytest.mark.parametrize("maxdepth", [None, 2])
     def test_a_trailing_slash_spares_files(self, memory_url, maxdepth):

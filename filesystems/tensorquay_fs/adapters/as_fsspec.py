@@ -113,10 +113,12 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         if not below:
             return super().find(path, maxdepth, withdirs, detail, **options)
         found = {stat.path: stat for stat in below if withdirs or not stat.is_directory}
+        if withdirs and detail and root.path and root.can(Ability.DIRECTORIES):
+            found[root.path] = root.stat()
         for stat in below:
             names = trees.check_inside(root, stat)
             for directory in accumulate(names[:-1], root.backend.join, initial=root.path):
-                if withdirs and directory not in found:
+                if withdirs and directory and directory not in found:
                     found[directory] = Stat(directory, is_directory=True)
         self._remember(below)
         paths = sorted(found)
