@@ -33,8 +33,8 @@ from tensorquay_core.runtime.xla_kernels import LIST_OPS, trace, watched
 
 _MAX_EMBEDDED = 256  # Larger constants are passed as arguments, which compiles much faster.
 _MAX_SHAPES = 32  # A segment whose shapes depend on data stops compiling new ones here.
-# JAX 0.10 also hands convolutions to YNNPACK. With AVX-512 that is its quickest routine, but with
-# AVX2 it takes half as long again as the other one.
+# JAX 0.10 also hands convolutions to YNNPACK. With AVX-512 that is its quickest routine for
+# inference. The other one is quicker with AVX2, and in a training step.
 _HAS_AVX512 = not {"X86_V4", "AVX512F"}.isdisjoint(
     np.show_config("dicts")["SIMD Extensions"].get("found", ())
 )
@@ -101,9 +101,12 @@ class Compiler:
             raise FailedPreconditionError(
                 f"JAX does not see {device.name}; install its CUDA build: pip install 'jax[cuda12]'"
             ) from error
-        is_tuned = device is devices.CPU and jax.__version_info__[:2] == (0, 10)
-        self.options = _CPU_OPTIONS if is_tuned and not _HAS_AVX512 else None
         self._constants: dict[int, tuple[Any, Any]] = {}
+
+    def options_for(self, program: Program) -> dict[str, str] | None:
+        is_tuned = self.device is devices.CPU and jax.__version_info__[:2] == (0, 10)
+        trains = any(step.call.op.name == "Conv2DBackpropFilter" for step in program.steps)
+        return _CPU_OPTIONS if is_tuned and (trains or not _HAS_AVX512) else None
 
     def compile(self, program: Program, with_loops: bool = True) -> Program:
         """Return `program` with its numeric steps replaced by launches.
@@ -164,7 +167,7 @@ class _Segment:
     def __init__(self, compiler: Compiler, program: Program) -> None:
         self._compiler, self._program, self.steps = compiler, program, program.steps
         self._large = list(_large_constants(program))
-        self._compiled = jax.jit(self._trace, compiler_options=compiler.options)
+        self._compiled = jax.jit(self._trace, compiler_options=compiler.options_for(program))
         self._is_fixed = all(shapes.is_known(x.shape) for x in program.inputs)
         self._shapes: set[tuple[Any, ...]] = set()
         self._fallback: Program | None = None
