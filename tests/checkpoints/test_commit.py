@@ -228,6 +228,13 @@ def test_a_load_that_is_overtaken_gives_one_whole_checkpoint(store_url, call):
     assert_same(tq.load(intercept(prefix, hook)), NEW if still_open else OTHER)
 
 
+def test_an_overtaken_load_does_not_claim_that_nothing_was_loaded(memory_url):
+    prefix = tq.save(f"{memory_url}/ckpt", NEW)
+    hook = once_at("open", ".data", lambda proceed: (tq.save(prefix, OTHER), proceed())[1])
+    with pytest.raises(errors.AbortedError, match=r"overwritten .* the new one does not fit$"):
+        tq.load(intercept(prefix, hook), into={"w": np.zeros_like(NEW["w"])})
+
+
 def test_a_reader_tells_replacement_and_deletion_from_damage(store_url):
     prefix = tq.save(f"{store_url}/ckpt", OLD)
     with tq.open(prefix) as reader:

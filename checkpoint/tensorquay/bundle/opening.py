@@ -42,13 +42,19 @@ def open_stored(url: PathLike) -> Stored:
 
 def reading(url: PathLike, read: Callable[[Stored], T]) -> T:
     """Open a checkpoint and call `read`, starting again if it is overwritten meanwhile."""
+    overtaken = ""
     for _ in range(_RESTARTS):
         try:
             with open_stored(url) as stored:
                 return read(stored)
         except Replaced as error:
-            last = error
-    raise last
+            overtaken = str(error)
+        except errors.InvalidArgumentError as error:
+            if not overtaken:
+                raise
+            # This kind would promise that the caller's arrays are as they were.
+            raise errors.AbortedError(f"{overtaken}, and the new one does not fit") from error
+    raise Replaced(overtaken)
 
 
 def prefix_to_write(url: PathLike) -> Location:
