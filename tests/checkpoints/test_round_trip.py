@@ -221,3 +221,14 @@ def test_gpt2_goes_to_s3_and_back_and_tensorflow_reads_it(s3_url, tmp_path, tf):
     variables = {name: tf.Variable(tf.zeros(array.shape)) for name, array in weights.items()}
     tf.train.Checkpoint(**variables).read(f"{tmp_path}/gpt2/ckpt").assert_consumed()
     assert digests({name: variable.numpy() for name, variable in variables.items()}) == expected
+
+
+@pytest.mark.parametrize("holder", [list, tuple, collections.deque, collections.UserList])
+def test_every_variable_that_a_module_lists_is_saved(tmp_path, holder):
+    def module(value):
+        made = tq.core.Module()
+        made.held = collections.UserDict(inner=holder([tq.core.Variable(value)]))
+        return made
+
+    loaded = tq.load(tq.save(tmp_path / "ckpt", module(7.0)), into=module(0.0))
+    assert [float(variable) for variable in loaded.variables] == [7.0]

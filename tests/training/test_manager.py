@@ -449,12 +449,14 @@ def test_a_latest_checkpoint_in_a_subdirectory_is_not_taken_for_an_empty_run(tmp
 
 
 @pytest.mark.parametrize("line_end", ["\r\n", "\r", " \n\n"])
-def test_an_edited_list_keeps_its_steps_and_metrics(tmp_path, line_end):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_an_edited_list_keeps_its_steps_and_metrics(tmp_path, line_end, encoding):
     with tq.CheckpointManager(tmp_path) as manager:
         for step in (1, 2):
             manager.save(step, state(step), {"loss": step})
     file = tmp_path / "checkpoint"
-    file.write_bytes(f"# A note.\n{file.read_text()}".replace("\n", line_end).encode("utf-8-sig"))
+    text = f"# A note.\n{file.read_text()}".replace('-2"', '-2.index"', 1)
+    file.write_bytes(text.replace("\n", line_end).encode(encoding))
     assert tq.CheckpointManager(tmp_path, best=("loss", "min"), read_only=True).best_step == 1
     assert step_of(tq.load(tmp_path)) == 2
 

@@ -116,7 +116,8 @@ def _prefixes_in(directory: Location) -> Iterator[Location]:
     except (errors.NotFoundError, errors.FailedPreconditionError):
         latest = ""
     if latest:
-        yield from filter(lambda prefix: prefix.name, state_file.candidates(directory, latest))
+        places = state_file.candidates(directory, latest.removesuffix(names.INDEX_SUFFIX))
+        yield from filter(lambda prefix: prefix.name, places)
         raise errors.NotFoundError(
             f"{(directory / state_file.NAME).url!r} names {latest!r} as the latest checkpoint, "
             "and its index is missing"
@@ -127,8 +128,8 @@ def _prefixes_in(directory: Location) -> Iterator[Location]:
     indexes = sorted(name for name in listed if name.endswith(names.INDEX_SUFFIX))
     if len(indexes) > 1:
         raise errors.InvalidArgumentError(
-            f"{directory.url!r} holds {len(indexes)} checkpoints and no {state_file.NAME!r} file. "
-            f"Name one, such as {names.without_suffix(directory / indexes[-1]).url!r}"
+            f"{directory.url!r} holds {len(indexes)} checkpoints, and no {state_file.NAME!r} file "
+            f"says which. Name one, such as {names.without_suffix(directory / indexes[-1]).url!r}"
         )
     yield from (names.without_suffix(directory / name) for name in indexes)
     if model := foreign.model_in(directory, listed):

@@ -1,5 +1,7 @@
 """The text file named `checkpoint`, which lists the checkpoints of a directory."""
 
+import io
+import json
 import re
 
 from google.protobuf import text_format
@@ -11,17 +13,17 @@ NAME = "checkpoint"
 MAX_SIZE = 64 << 20
 
 
-def plain_lines(data: bytes | bytearray) -> bytes:
-    """A comment runs to the next line feed, so other line ends would hide what follows it."""
-    return b"\n".join(data.splitlines())
+def edited_text(data: bytes | bytearray) -> str:
+    """Decode a file as an editor may have saved it: in UTF-8 or UTF-16, with any line ends."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
 
 
 def parse(data: bytes | bytearray, url: str) -> CheckpointState:
     try:
-        return text_format.Merge(plain_lines(data).decode("utf-8-sig"), CheckpointState())
-    except (UnicodeDecodeError, text_format.ParseError) as error:
+        return text_format.Merge(edited_text(data), CheckpointState())
+    except (UnicodeError, text_format.ParseError) as error:
         raise errors.DataLossError(
-            f"{url!r} is not a list of checkpoints in UTF-8: {str(error)[:200]}"
+            f"{url!r} is not a list of checkpoints: {str(error)[:200]!r}"
         ) from error
 
 

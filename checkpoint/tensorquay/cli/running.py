@@ -20,7 +20,7 @@ from numpy.lib import format as npy
 from tensorquay.bundle import foreign
 from tensorquay.bundle.npz import Npz
 from tensorquay.cli import output
-from tensorquay.conversion.exports import _is_member_name
+from tensorquay.conversion.exports import is_member_name
 from tensorquay.saved_model.graphs import DEFAULT_SIGNATURE
 from tensorquay.saved_model.loading import load
 from tensorquay_fs import errors, locate
@@ -125,6 +125,8 @@ def _read_value(text: str) -> Any:
                 return dict(zip(archive.entries, archive.read([*archive.entries]), strict=True))
         if kind == "npy":
             return npy.read_array(io.BytesIO(locate(text).read()[0]), allow_pickle=False)
+        if text == "-" and sys.stdin is None:
+            raise errors.InvalidArgumentError("'-' stands for standard input, which is closed")
         data: Any = sys.stdin.buffer.read() if text == "-" else text
         return json.loads(
             locate(text).read()[0] if kind == "json" else data, object_pairs_hook=_from_json
@@ -173,7 +175,7 @@ def _write_npz(url: str, results: dict[str, Any]) -> None:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:  # `np.savez` reserves some names.
         for name, array in results.items():
-            if not _is_member_name(name):
+            if not is_member_name(name):
                 raise errors.InvalidArgumentError(f".npz cannot hold the name {name!r}: use --json")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, _storable(name, array))

@@ -36,7 +36,7 @@ def check_names(form: str, names: Iterable[str], allowed: Callable[[str], bool])
             )
 
 
-def _is_member_name(name: str) -> bool:
+def is_member_name(name: str) -> bool:
     """A zip file's names end at a NUL, and must not lead out of where it is unpacked."""
     path = PureWindowsPath(f"{name}.npy")
     return not ("\0" in name or path.anchor or ".." in path.parts or name == OBJECT_GRAPH_KEY)
@@ -136,7 +136,7 @@ class _Sink:
 
 
 def write_npz(target: Location, tensors: Mapping[str, Source]) -> Location:
-    check_names(".npz", tensors, _is_member_name)
+    check_names(".npz", tensors, is_member_name)
     for name, source in tensors.items():
         held = source.dtype.numpy
         if held.hasobject or held.type.__module__ != "numpy":

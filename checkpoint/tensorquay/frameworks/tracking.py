@@ -13,6 +13,7 @@ from tensorquay.trees.description import Ref
 from tensorquay.trees.kinds import Branch, Target
 from tensorquay.trees.marks import Slots
 from tensorquay.trees.surroundings import SavedOptimizer, Surroundings
+from tensorquay_core import nest
 from tensorquay_core.dtypes import DType
 from tensorquay_fs.errors import InvalidArgumentError
 
@@ -50,7 +51,7 @@ def tracked(value: Any, keep: Callable[[Any], Any], depth: int = 0) -> Any:
         raise InvalidArgumentError("an attribute contains itself or is nested too deeply")
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         value = value._asdict()
-    if not isinstance(value, Mapping | list | tuple):
+    if not isinstance(value, (Mapping, *nest.SEQUENCES)):
         return None
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
     found = {key: x for key, item in items if (x := tracked(item, keep, depth + 1)) is not None}

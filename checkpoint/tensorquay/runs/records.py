@@ -16,6 +16,7 @@ from typing import NamedTuple
 from google.protobuf.text_encoding import CEscape
 
 from tensorquay.bundle import state_file
+from tensorquay.bundle.names import INDEX_SUFFIX
 from tensorquay_fs import errors
 
 STEM = "ckpt-"
@@ -77,11 +78,13 @@ class Listing(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes, url: str) -> "Listing":
-        data = state_file.plain_lines(data)
         try:
+            data = state_file.edited_text(data).encode()
             records = _tensorflows_records(_COMMENT.sub(b"", data), url)
             latest = next(reversed(records), None)
             deleting = _add_comment(data, records, url)
+        except UnicodeError as error:  # Its `repr` would hold the whole file.
+            raise errors.DataLossError(f"{url!r} is damaged: {error}") from None
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise errors.DataLossError(f"{url!r} is damaged: {error!r}") from error
         # People roll a run back by editing the first line.
@@ -124,7 +127,7 @@ def _add_comment(data: bytes, records: dict[str, Record], url: str) -> Iterable[
 
 def _file_name(path: str) -> str:
     """Runs get moved and copied, so a recorded path always means the file beside the list."""
-    return path.rpartition("/")[2].rpartition("\\")[2]
+    return path.rpartition("/")[2].rpartition("\\")[2].removesuffix(INDEX_SUFFIX)
 
 
 def _checked_time(time: float) -> float:

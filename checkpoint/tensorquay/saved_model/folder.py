@@ -1,7 +1,5 @@
 """A SavedModel's directory, beyond which nothing that the model names may be read."""
 
-import io
-import json
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +9,7 @@ from urllib.parse import unquote
 
 from google.protobuf.message import DecodeError
 
-from tensorquay.bundle import names
+from tensorquay.bundle import names, state_file
 from tensorquay.bundle.stored import Bundle
 from tensorquay_core.schemas.saved_model_pb2 import AssetFile, MetaGraph, SavedModel
 from tensorquay_fs import Location, Stat, errors, locate
@@ -180,9 +178,7 @@ def _parse(data: bytearray, file: Location) -> SavedModel:
         if file.name == BINARY:
             proto.ParseFromString(memoryview(data))  # type: ignore[arg-type]
         else:
-            _parse_text(
-                io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read(), proto
-            )
+            _parse_text(state_file.edited_text(data), proto)
     except (DecodeError, ValueError, RecursionError) as error:
         pointer = data.startswith(b"version https://git-lfs")
         reason = "it is a Git LFS pointer; run `git lfs pull`" if pointer else str(error)[:200]
