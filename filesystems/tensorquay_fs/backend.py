@@ -286,8 +286,8 @@ class Backend(ABC):
         for path in paths:
             self.delete(path)
 
-    def batch(self) -> AbstractContextManager[object]:
-        """Around many commits, which then need not be durable until the block ends."""
+    def batch(self, paths: Sequence[str]) -> AbstractContextManager[object]:
+        """Around the writing of these files, which need not be durable until the block ends."""
         return nullcontext()
 
     def disk_path(self, path: str) -> str | None:

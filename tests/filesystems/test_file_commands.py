@@ -104,6 +104,17 @@ def test_rm(tree):
     assert not gfile.exists(tree)
 
 
+def test_rm_takes_its_arguments_in_order(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("real/inner", "other"):
+        os.makedirs(name)
+    os.symlink("real", "link")
+    locate("keep").write(b"x")
+    run("rm", "-r", ".", "keep", fails="refusing")
+    run("rm", "-r", "link/inner", "link", "other", "missing", fails="missing")
+    assert (sorted(os.listdir()), os.listdir("real")) == (["keep", "real"], [])
+
+
 def test_a_checkpoint_is_copied_between_two_accounts_by_variables_alone(minio, s3_url, python):
     weights = np.arange(3_000_000, dtype=np.float32)
     tq.save(f"{s3_url}/run/model", {"w": weights})

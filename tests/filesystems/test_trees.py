@@ -1,14 +1,16 @@
 """Copying and deleting files and trees."""
 
+import errno
 import os
 import random
 import stat
 from pathlib import Path
 
 import pytest
+from fsspec.implementations.dirfs import DirFileSystem
 
 from support.watched_store import WatchedStore
-from tensorquay_fs import Ability, Stat, errors, gfile, locate
+from tensorquay_fs import Ability, Stat, errors, gfile, locate, to_fsspec
 from tensorquay_fs.backend import MIB
 from tensorquay_fs.transfer import progress
 from tensorquay_fs.transfer.listing import list_tree
@@ -253,3 +255,35 @@ def test_a_copied_tree_is_synced_after_its_last_name_changes(tmp_path, monkeypat
     for path in [tmp_path, tmp_path / "copy", *(tmp_path / "copy").rglob("*")]:
         contents = sorted(os.listdir(path)) if path.is_dir() else path.stat().st_size
         assert synced.get(path.stat().st_ino, []) == contents, path
+
+
+def test_a_copy_defers_only_its_own_syncs_and_reports_their_failure(tmp_path, monkeypatch):
+    def write_meanwhile(done, _):
+        if done:
+            with progress.watch(None):
+                locate(tmp_path / "other").write(b"")
+
+    def sync_directory(path):
+        synced.append(path)
+        if path == str(tmp_path / "target"):
+            raise OSError(errno.EIO, "broken")
+
+    for name in ("source", "target"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "source/file").write_bytes(b"x")
+    synced = []
+    monkeypatch.setattr("tensorquay_fs.system.sync_directory", sync_directory)
+    with (
+        progress.watch(write_meanwhile),
+        pytest.raises(errors.UnknownError, match=r"target.*broken"),
+    ):
+        gfile.copytree(tmp_path / "source", tmp_path / "target")
+    assert synced == [str(tmp_path), str(tmp_path / "target")]
+
+
+def test_links_are_followed_behind_a_wrapping_filesystem(tmp_path, register):
+    register("inside", "fsspec", filesystem=DirFileSystem(str(tmp_path)))
+    (tmp_path / "tree").mkdir()
+    (tmp_path / "tree/linked").symlink_to(plant(f"{tmp_path}/real"))
+    found = to_fsspec("inside").find("tree")
+    assert found == sorted(f"tree/linked/{name}" for name in FILES)

@@ -176,3 +176,18 @@ def test_sigterm_saves_and_stops_and_the_epoch_is_run_again(keras, tmp_path):
         assert manager.steps == [2, 3, 4, 5]
         state = manager.restore(into={"model": network(keras, 1), "epoch": 0})
     assert (weights(state["model"]), state["epoch"]) == (stopped, 2)
+
+
+@pytest.mark.parametrize("name", ["_self_attention", "_modules_list", "_parameters_net"])
+def test_a_layer_keeps_a_name_that_starts_like_bookkeeping(keras, tf, tmp_path, name):
+    def built():
+        layer = keras.layers.Layer()
+        setattr(layer, name, keras.layers.Dense(2))
+        getattr(layer, name).build((1, 3))
+        layer.build(())
+        return layer
+
+    saved, theirs, ours = built(), built(), built()
+    tf.train.Checkpoint(model=theirs).read(tq.save(tmp_path / "ours", {"model": saved}))
+    tq.load(tf.train.Checkpoint(model=saved).write(tmp_path / "theirs"), into={"model": ours})
+    assert weights(saved) == weights(theirs) == weights(ours) != weights(built())

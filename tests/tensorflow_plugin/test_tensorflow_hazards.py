@@ -261,7 +261,9 @@ def test_a_walk_is_answered_from_its_listings_and_nothing_else_is(run):
         walking._PAUSE_FOR_DIRECTORIES = 0.01
         tf.io.gfile.listdir(root)
         store.delete("root/c/in/er/z")
-        time.sleep(0.02)
+        for _ in range(20):
+            assert tf.io.gfile.isdir(root)
+            time.sleep(0.001)
         assert not tf.io.gfile.isdir(f"{root}/c")
         """
     )

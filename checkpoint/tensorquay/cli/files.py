@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import TypeVar
 
 import click
@@ -156,23 +157,24 @@ def _place(source: str, directory: Location) -> Location:
 def rm(urls: Sequence[str], recursive: bool, force: bool) -> None:
     """Delete files and directories. Links are deleted, not followed."""
 
-    def delete(url: str, *, as_tree: bool = False) -> bool:
-        """Returns false for a directory, unless it is deleted `as_tree`."""
+    def delete(remove: Callable[[str], None], url: str) -> None:
         try:
-            (gfile.rmtree if as_tree else gfile.remove)(url)
+            remove(url)
         except errors.NotFoundError:
             if not force:
                 raise
         except errors.FailedPreconditionError:
-            if as_tree or not gfile.isdir(url):
+            if recursive or not gfile.isdir(url):
                 raise
-            return False
-        return True
+            raise errors.InvalidArgumentError(f"{url!r} is a directory: add -r") from None
 
     urls = _expand(urls)
-    if len(urls) > 1 or not recursive:  # Files go together.
-        urls = [url for url, gone in zip(urls, _on_each(delete, urls), strict=True) if not gone]
-    for url in urls:  # Directories go in order, as one may hold the next.
-        if not recursive:
-            raise errors.InvalidArgumentError(f"{url!r} is a directory: add -r")
-        delete(url, as_tree=True)
+    as_trees = set(urls) if recursive else set()
+    if len(as_trees) > 1:  # For a single one, `rmtree` finds out sooner what it is.
+        as_trees = set(itertools.compress(urls, _on_each(gfile.isdir, urls)))
+    for are_trees, run in itertools.groupby(urls, as_trees.__contains__):
+        if are_trees:  # In order, as one may hold what comes after it.
+            for url in run:
+                delete(gfile.rmtree, url)
+        else:
+            _on_each(partial(delete, gfile.remove), list(run))

@@ -6,7 +6,7 @@ import os
 import stat as modes
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
 from tensorquay_fs import errors, system
@@ -26,20 +26,14 @@ from tensorquay_fs.backend import (
 from tensorquay_fs.backends.local_reader import describe, open_file
 from tensorquay_fs.remote import hidden
 from tensorquay_fs.transfer.parallel import parallel_map
+from tensorquay_fs.transfer.retry import once
 
-_unsynced: ContextVar[set[str] | None] = ContextVar("unsynced", default=None)
-"""The directories that changed during `LocalBackend.batch`."""
+_batched: ContextVar[frozenset[str]] = ContextVar("batched", default=frozenset())
+"""The files whose directories `LocalBackend.batch` is going to sync."""
 
 
 def _directory_of(path: str) -> str:
     return os.path.dirname(path) or os.curdir
-
-
-def _sync_name(path: str) -> None:
-    if (directories := _unsynced.get()) is None:
-        system.sync_directory(_directory_of(path))
-    else:
-        directories.add(_directory_of(path))
 
 
 def _look_up(path: str) -> os.stat_result | None:
@@ -55,6 +49,7 @@ class _LocalUpload(Upload):
         if (old := _look_up(path)) and modes.S_ISLNK(old.st_mode):
             old = _look_up(path := os.path.realpath(path))
         self._path, self._expect = system.absolute(path), expect
+        self._is_batched = path in _batched.get()
         directory, name = os.path.split(self._path)
         self._hidden = os.path.join(directory, str(hidden.HiddenName.draw(name)))
         if old and not modes.S_ISREG(old.st_mode):
@@ -91,7 +86,8 @@ class _LocalUpload(Upload):
             self._publish_if_absent()
         else:
             self._publish_if_unchanged()
-        _sync_name(self._path)
+        if not self._is_batched:
+            system.sync_directory(_directory_of(self._path))
 
     def abort(self) -> None:
         self._close()
@@ -184,14 +180,14 @@ class LocalBackend(Backend):
 
     def mkdir(self, path: str) -> None:
         os.mkdir(path)
-        _sync_name(path)
+        system.sync_directory(_directory_of(path))
 
     def rmdir(self, path: str) -> None:
         os.rmdir(path)
 
     def rename(self, source: str, target: str) -> None:
         os.replace(source, target)
-        _sync_name(target)
+        system.sync_directory(_directory_of(target))
 
     def append(self, path: str, data: Chunk) -> None:
         with open(path, "ab") as file:
@@ -208,14 +204,17 @@ class LocalBackend(Backend):
         os.unlink(upload.handle)
 
     @contextlib.contextmanager
-    def batch(self) -> Iterator[None]:
-        directories: set[str] = set()
-        token = _unsynced.set(directories)
+    def batch(self, paths: Sequence[str]) -> Iterator[None]:
+        token = _batched.set(frozenset(paths))
         try:
             yield
         finally:
-            _unsynced.reset(token)
-        parallel_map(system.sync_directory, list(directories), self.limits.small_workers)
+            _batched.reset(token)
+        parallel_map(
+            lambda directory: once("write to", directory, system.sync_directory, directory),
+            list(set(map(_directory_of, paths))),
+            self.limits.small_workers,
+        )
 
     def normalize(self, path: str) -> str:
         if not path or "\0" in path:

@@ -44,7 +44,7 @@ def copy_files(copies: Sequence[Copy], around: Watcher = nullcontext) -> None:
             with around(copy):
                 _copy(copy, workers // at_once)
 
-        with copies[0].target.backend.batch():
+        with copies[0].target.backend.batch([copy.target.path for copy in group]):
             parallel_map(watched, group, at_once)
 
     small = [copy for copy in copies if copy.stat.size < LEAST_FETCH]

@@ -36,8 +36,8 @@ def list_tree(root: Location, *, follow_links: bool = False) -> list[Stat]:
         return found
 
     def children(directory: Stat) -> list[Stat]:
-        if directory.is_link:
-            _refuse_cycle(directory.path)
+        if directory.is_link and (link := root.backend.disk_path(directory.path)):
+            _refuse_cycle(link)
         try:
             return root.at(directory.path).children()
         except errors.NotFoundError:  # Deleted since its parent was listed.

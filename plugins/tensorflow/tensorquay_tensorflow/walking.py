@@ -48,6 +48,7 @@ class Walk(threading.local):
         self._entering = None
         if (url := place.url) in self._files:
             self._files.remove(url)
+            self._answered_at = time.monotonic()
             return False
         if place in self._unasked:
             self._unasked.remove(place)
@@ -57,6 +58,7 @@ class Walk(threading.local):
             self._entering = place
         else:
             return None
+        self._answered_at = time.monotonic()
         return True
 
     def _forget_stale(self) -> None:
@@ -65,7 +67,7 @@ class Walk(threading.local):
             self._files = set()
         if changed or now > self._answered_at + _PAUSE_FOR_DIRECTORIES:
             self._forget_directories()
-        self._changes, self._answered_at = retry.changes, now
+        self._changes = retry.changes
 
     def _forget_directories(self) -> None:
         self._listings = ListingsAhead()

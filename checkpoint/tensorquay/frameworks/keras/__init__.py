@@ -23,7 +23,11 @@ _REGISTERS = (
     "_layers",
     "_seed_generators",
 )
-_IGNORED = ("_self_", "_operations_by_depth", "_torch_params", "_modules", "_parameters")
+_BOOKKEEPING = {
+    *("_operations_by_depth", "_torch_params", "_modules", "_parameters"),
+    *("_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"),
+    *("_self_unconditional_deferred_dependencies", "_self_name_based_restores"),
+}
 
 
 def classify(cls: type) -> Kind | None:
@@ -77,7 +81,7 @@ def _keep(value: Any) -> Any:
 
 def _attributes(node: Any) -> dict[str, Any]:
     own = vars(node) | vars(node).get("_modules", {})  # Where PyTorch keeps sublayers.
-    return {name: value for name, value in own.items() if not name.startswith(_IGNORED)}
+    return {name: value for name, value in own.items() if name not in _BOOKKEEPING}
 
 
 def _open_object(node: Any) -> Branch:
