@@ -77,12 +77,14 @@ class TestReadAhead:
         assert store.counts["read bytes"] == len(DATA)
         assert store.counts["read"] <= 26
 
-    def test_scattered_reads_fetch_little(self):
+    @pytest.mark.parametrize("size", [100, 300_000])
+    def test_scattered_reads_fetch_little(self, size):
         store, file = stored(DATA)
         reader = ReadAhead(file)
         for offset in (20 * MIB, 0, 10 * MIB):
-            read(reader, offset, 100)
-        assert store.counts["read bytes"] == 3 * read_ahead.LEAST_FETCH
+            read(reader, offset, size)
+        reader.close()
+        assert store.counts["read bytes"] == 3 * max(size, read_ahead.LEAST_FETCH)
 
     def test_open_files_share_one_budget(self, monkeypatch):
         monkeypatch.setattr(read_ahead, "_PROCESS_BUDGET", 8 * MIB)

@@ -31,7 +31,9 @@ class _Input(BufferedFile):
 
     def __init__(self, source: Location, handler: "Handler") -> None:
         super().__init__(source)
-        self._may_hold = source.backend.limits.remote and self.size <= _LARGEST_WHOLE
+        limits = source.backend.limits
+        one_round = limits.concurrency * limits.min_read_size
+        self._may_hold = limits.remote and self.size <= min(one_round, _LARGEST_WHOLE)
         self._handler, self._jumps, self._read_to = handler, 0, 0
         self._whole: Any = None
 

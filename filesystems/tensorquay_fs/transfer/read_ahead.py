@@ -126,7 +126,7 @@ class ReadAhead:
             window = _windows.get(id(self), 0)
             step = max(window // min(self.file.limits.concurrency, _MOST_BLOCKS), _LEAST_STEP)
             step = min(step, window // 2)
-            if not window and missing > 0:
+            if not window and 0 < missing < LEAST_FETCH:
                 self._fetch_next(LEAST_FETCH)
             # A block is added as one is used up, so that it gets that one's memory.
             while window and self._fetched_to < self.size and self._has_room(stop, window, step):

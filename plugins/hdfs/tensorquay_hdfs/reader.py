@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from tensorquay_fs import errors
-from tensorquay_fs.backend import Reader
+from tensorquay_fs.backend import MIB, Reader
 from tensorquay_fs.remote.per_process import PerProcess
 from tensorquay_hdfs import failures
 from tensorquay_hdfs.client import Client, Cluster, describe, version
@@ -30,10 +30,12 @@ class HdfsReader(Reader):
 
     def stream(self, offset: int, size: int) -> "_Range":
         cluster, blocks = opened = self._opened.get(self._reopen)
+        if size <= MIB:  # One piece spares the client a task of its own.
+            packets = map(blocks.read_range, [offset], [size])
+        else:
+            packets = blocks.read_range_stream(offset, size)
         # A failure has the list fetched again: blocks move, and the right to read them expires.
-        return _Range(
-            cluster, blocks.read_range_stream(offset, size), lambda: self._opened.discard(opened)
-        )
+        return _Range(cluster, packets, lambda: self._opened.discard(opened))
 
     def _reopen(self) -> tuple[Cluster, Any]:
         cluster, file = self._client.resolve(self.stat.path)
