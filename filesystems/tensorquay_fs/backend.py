@@ -287,7 +287,7 @@ class Backend(ABC):
             self.delete(path)
 
     def batch(self, paths: Sequence[str]) -> AbstractContextManager[object]:
-        """Around the writing of these files, which need not be durable until the block ends."""
+        """Around the writing of these small files, whose commits may wait until the block ends."""
         return nullcontext()
 
     def disk_path(self, path: str) -> str | None:

@@ -191,5 +191,4 @@ def delete_files(files: Sequence[Location]) -> None:
             persistently("delete", files[batch.start].url, backend.delete_files, paths)
 
     limits = backend.limits
-    workers = limits.small_workers if limits.remote else limits.concurrency
-    parallel_map(delete, split(len(files), limits.delete_batch), workers)
+    parallel_map(delete, split(len(files), limits.delete_batch), limits.small_workers)

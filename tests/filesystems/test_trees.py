@@ -287,3 +287,22 @@ def test_links_are_followed_behind_a_wrapping_filesystem(tmp_path, register):
     (tmp_path / "tree/linked").symlink_to(plant(f"{tmp_path}/real"))
     found = to_fsspec("inside").find("tree")
     assert found == sorted(f"tree/linked/{name}" for name in FILES)
+
+
+@pytest.mark.parametrize("victim", ["000", "070", "119"])
+@pytest.mark.parametrize("call", ["replace", "utime"])
+def test_a_failure_among_many_small_copies_is_raised_and_leaves_whole_files(
+    tmp_path, monkeypatch, memory_url, victim, call
+):
+    def failing(file, *arguments, **options):
+        if f".{victim}." in str(file):
+            raise KeyboardInterrupt if call == "utime" else OSError(errno.ENOSPC, "full")
+        return real(file, *arguments, **options)
+
+    for name in map("{:03}".format, range(120)):
+        locate(f"{memory_url}/{name}").write(name.encode())
+    real = getattr(os, call)
+    monkeypatch.setattr(os, call, failing)
+    with pytest.raises(KeyboardInterrupt if call == "utime" else errors.ResourceExhaustedError):
+        gfile.copytree(memory_url, tmp_path)
+    assert all(file.read_text() == file.name != victim for file in tmp_path.iterdir())

@@ -1,117 +1,15 @@
-"""Local disk. A file is written under a hidden name, synced, and then renamed into place."""
+"""Local disk."""
 
 import contextlib
-import errno
 import os
 import stat as modes
-import time
-import weakref
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 
 from tensorquay_fs import errors, system
-from tensorquay_fs.backend import (
-    ABSENT,
-    MIB,
-    Ability,
-    Backend,
-    Chunk,
-    Limits,
-    OpenUpload,
-    Part,
-    Reader,
-    Stat,
-    Upload,
-)
+from tensorquay_fs.backend import Ability, Backend, Chunk, Limits, OpenUpload, Reader, Stat, Upload
 from tensorquay_fs.backends.local_reader import describe, open_file
+from tensorquay_fs.backends.local_upload import Batch, LocalUpload, directory_of
 from tensorquay_fs.remote import hidden
-from tensorquay_fs.transfer.parallel import parallel_map
-from tensorquay_fs.transfer.retry import once
-
-_batched: ContextVar[frozenset[str]] = ContextVar("batched", default=frozenset())
-"""The files whose directories `LocalBackend.batch` is going to sync."""
-
-
-def _directory_of(path: str) -> str:
-    return os.path.dirname(path) or os.curdir
-
-
-def _look_up(path: str) -> os.stat_result | None:
-    try:
-        return os.lstat(path)
-    except FileNotFoundError:
-        return None
-
-
-class _LocalUpload(Upload):
-    def __init__(self, path: str, expect: str | None) -> None:
-        # Writing to a link writes to its target, as it does with `open`.
-        if (old := _look_up(path)) and modes.S_ISLNK(old.st_mode):
-            old = _look_up(path := os.path.realpath(path))
-        self._path, self._expect = system.absolute(path), expect
-        self._is_batched = path in _batched.get()
-        directory, name = os.path.split(self._path)
-        self._hidden = os.path.join(directory, str(hidden.HiddenName.draw(name)))
-        if old and not modes.S_ISREG(old.st_mode):
-            raise errors.FailedPreconditionError("it is a directory or a device, not a file")
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | system.BINARY
-        # A replacement is never more public than the file that it replaces.
-        self._descriptor = os.open(self._hidden, flags, old.st_mode & 0o777 if old else 0o666)
-        self._close = weakref.finalize(self, os.close, self._descriptor)
-        self._close.atexit = False
-        if old:
-            with contextlib.suppress(OSError):  # Restores what the umask took, where mounts allow.
-                os.chmod(self._hidden, old.st_mode & 0o777)
-
-    def write(self, part: Part) -> None:
-        offset = part.offset
-        for chunk in part:
-            rest = memoryview(chunk)
-            while rest:
-                count = system.write_at(self._descriptor, rest, offset)
-                rest, offset = rest[count:], offset + count
-        if part.size >= MIB:
-            system.start_writeback(self._descriptor, part.offset, part.size)
-
-    def commit(self) -> None:
-        if self._close.alive:
-            # Inodes are reused and the kernel's clock is coarse: a fine time keeps versions apart.
-            with contextlib.suppress(OSError):
-                os.utime(self._hidden, ns=(time.time_ns(),) * 2)
-            system.sync_file(self._descriptor)
-            self._close()
-        if self._expect is None:
-            os.replace(self._hidden, self._path)
-        elif self._expect == ABSENT:
-            self._publish_if_absent()
-        else:
-            self._publish_if_unchanged()
-        if not self._is_batched:
-            system.sync_directory(_directory_of(self._path))
-
-    def abort(self) -> None:
-        self._close()
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._hidden)
-
-    def _publish_if_absent(self) -> None:
-        try:
-            os.link(self._hidden, self._path)
-        except OSError as error:
-            if error.errno not in (errno.EPERM, *system.UNSUPPORTED):
-                raise
-            with system.locked(_directory_of(self._path)):  # This mount has no hard links.
-                if os.path.lexists(self._path):
-                    raise errors.AlreadyExistsError("it already exists") from None
-                os.replace(self._hidden, self._path)
-        self.abort()
-
-    def _publish_if_unchanged(self) -> None:
-        with contextlib.suppress(FileNotFoundError), system.locked(self._path):
-            if describe(self._path, os.stat(self._path)).version == self._expect:
-                os.replace(self._hidden, self._path)
-                return
-        raise errors.AbortedError("another writer changed it first")
 
 
 class LocalBackend(Backend):
@@ -131,11 +29,9 @@ class LocalBackend(Backend):
     )
 
     def __init__(self, *, concurrency: int | None = None) -> None:
-        self.limits = Limits(
-            concurrency=concurrency or min(max(system.usable_cores(), 2), 16),
-            small_concurrency=concurrency or 16,  # Syncs that wait together share a journal write.
-            remote=False,
-        )
+        workers = concurrency or min(max(system.usable_cores(), 2), 16)
+        self.limits = Limits(concurrency=workers, remote=False)
+        self._syncs_at_once = concurrency or 16  # Those that wait together share a journal write.
 
     def stat(self, path: str) -> Stat:
         try:
@@ -173,21 +69,21 @@ class LocalBackend(Backend):
         return open_file(path)
 
     def create(self, path: str, size: int | None, expect: str | None) -> Upload:
-        return _LocalUpload(path, expect)
+        return LocalUpload(path, expect)
 
     def delete(self, path: str) -> None:
         os.unlink(path)
 
     def mkdir(self, path: str) -> None:
         os.mkdir(path)
-        system.sync_directory(_directory_of(path))
+        system.sync_directory(directory_of(path))
 
     def rmdir(self, path: str) -> None:
         os.rmdir(path)
 
     def rename(self, source: str, target: str) -> None:
         os.replace(source, target)
-        system.sync_directory(_directory_of(target))
+        system.sync_directory(directory_of(target))
 
     def append(self, path: str, data: Chunk) -> None:
         with open(path, "ab") as file:
@@ -203,18 +99,8 @@ class LocalBackend(Backend):
     def abort_upload(self, upload: OpenUpload) -> None:
         os.unlink(upload.handle)
 
-    @contextlib.contextmanager
-    def batch(self, paths: Sequence[str]) -> Iterator[None]:
-        token = _batched.set(frozenset(paths))
-        try:
-            yield
-        finally:
-            _batched.reset(token)
-        parallel_map(
-            lambda directory: once("write to", directory, system.sync_directory, directory),
-            list(set(map(_directory_of, paths))),
-            self.limits.small_workers,
-        )
+    def batch(self, paths: Sequence[str]) -> contextlib.AbstractContextManager[None]:
+        return Batch(paths, self._syncs_at_once).collecting()
 
     def normalize(self, path: str) -> str:
         if not path or "\0" in path:

@@ -44,8 +44,7 @@ def copy_files(copies: Sequence[Copy], around: Watcher = nullcontext) -> None:
             with around(copy):
                 _copy(copy, workers // at_once)
 
-        with copies[0].target.backend.batch([copy.target.path for copy in group]):
-            parallel_map(watched, group, at_once)
+        parallel_map(watched, group, at_once)
 
     small = [copy for copy in copies if copy.stat.size < LEAST_FETCH]
     others = [copy for copy in copies if copy.stat.size >= LEAST_FETCH]
@@ -53,7 +52,8 @@ def copy_files(copies: Sequence[Copy], around: Watcher = nullcontext) -> None:
     # Small files last, as they tend to be the indexes that point to the others.
     copy_all(large, workers // _WORKERS_PER_LARGE_FILE)
     copy_all([copy for copy in others if copy.stat.size <= ends[1].part_size], workers)
-    copy_all(small, max(limits.small_workers for limits in ends))
+    with copies[0].target.backend.batch([copy.target.path for copy in small]):
+        copy_all(small, max(limits.small_workers for limits in ends))
 
 
 def _copy(copy: Copy, workers: int) -> None:
