@@ -19,7 +19,7 @@ SIZES = {"small": 4096, "large": 256 * MIB}
 TREE_FILES, DAYS, ROWS = 200, 16, 2_000_000
 ENOUGH_SECONDS = 3
 """A job that has taken this long is not repeated."""
-QUICK_SECONDS, QUICK_RUNS = 0.1, 15
+QUICK_SECONDS, QUICK_RUNS = 0.2, 11
 """A job that is this quick is timed again, more often."""
 LIBRARIES = {"fsspec peer": "PeerFsspec", "pyarrow peer": "PeerArrow"}
 INTERFACES = {
