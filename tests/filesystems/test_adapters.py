@@ -287,8 +287,26 @@ class TestExports:
         find = functools.partial(filesystem.find, withdirs=withdirs)
         for url in (store_url + name for name in ("", "/top", "/top/a", "/top/empty", "/missing")):
             assert find(url) == find(url, maxdepth=9)
+            assert find(url, maxdepth=1) == find(url, maxdepth=1, on_error="omit")
             if file.can(Ability.DIRECTORIES):
                 assert find(url, detail=True) == find(url, maxdepth=9, detail=True)
+
+    @pytest.mark.parametrize(("source", "recursive"), [("top", True), ("top/*", False)])
+    def test_a_download_asks_nothing_that_its_listings_said(
+        self, register, tmp_path, source, recursive
+    ):
+        store = register("watched", WatchedStore())
+        for name in ("top/a", "top/b"):
+            store.put(name, b"x", None)
+        to_fsspec("watched").get(source, f"{tmp_path}/copy/", recursive)
+        assert sorted(os.listdir(tmp_path / "copy")) == ["a", "b"]
+        assert (store.counts["list"], store.counts["stat"]) == (1, 0)
+
+    def test_a_download_does_not_drop_a_file_that_is_a_directory_too(self, gcs_url, tmp_path):
+        for name in ("top/a", "top/a/b"):
+            locate(f"{gcs_url}/{name}").write(b"x")
+        with pytest.raises(errors.FailedPreconditionError, match="directory"):
+            to_fsspec("gs").get(f"{gcs_url}/top", f"{tmp_path}/copy", recursive=True)
 
     def test_find_does_not_name_a_root_that_has_no_name(self, register):
         register("watched", WatchedStore()).put("a/b", b"x", None)

@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from fsspec import AbstractFileSystem
 from fsspec.callbacks import Callback
@@ -37,13 +37,18 @@ def _rebuild(scheme: str) -> Any:
     return filesystem_class(scheme)()
 
 
+class _Listed(NamedTuple):
+    files: dict[str, Stat]
+    directories: set[str]
+
+
 class FileSystem(AbstractFileSystem):  # type: ignore[misc]
     """Unlike fsspec's defaults, it never takes a store's failure for a missing file."""
 
     protocol: str
     cachable = False
-    _listed: dict[str, Stat | None] | None = None
-    """The files seen in listings, in a copy of this object that serves one call on many."""
+    _listed: _Listed | None = None
+    """What listings have shown, in a copy of this object that serves one call on many."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.protocol,)
@@ -103,13 +108,13 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         detail: bool = False,
         **options: Any,
     ) -> Any:
-        """Take one listing where the store can, rather than one for each directory in turn."""
+        """List first, and in as few requests as the store allows."""
         if known := self._known(root := self.locate(path)):
             return {root.path: _describe(known)} if detail else [root.path]
         below = []
-        if maxdepth is None and "on_error" not in options:
+        if maxdepth in (None, 1) and "on_error" not in options:
             with contextlib.suppress(errors.NotFoundError, errors.FailedPreconditionError):
-                below = listing.list_tree(root, follow_links=True)
+                below = root.children() if maxdepth else listing.list_tree(root, follow_links=True)
         if not below:
             return super().find(path, maxdepth, withdirs, detail, **options)
         found = {stat.path: stat for stat in below if withdirs or not stat.is_directory}
@@ -127,23 +132,34 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _for_one_call(self) -> "FileSystem":
         """fsspec asks about each match of a pattern in turn, which would be a request for each."""
         filesystem = type(self)()
-        filesystem._listed = {}
+        filesystem._listed = _Listed({}, set())
         return filesystem
 
     def _remember(self, stats: Iterable[Stat]) -> None:
-        """On an object store a name can be a directory as well as a file. Those are left out."""
-        if (listed := self._listed) is not None:
+        if listed := self._listed:
             for stat in stats:
-                listed.setdefault(stat.path, stat)
+                if not stat.is_directory:
+                    listed.files.setdefault(stat.path, stat)
                 directory = stat.path if stat.is_directory else stat.path.rpartition("/")[0]
-                while directory:
-                    listed[directory], directory = None, directory.rpartition("/")[0]
+                while directory and directory not in listed.directories:
+                    listed.directories.add(directory)
+                    directory = directory.rpartition("/")[0]
 
     def _known(self, location: Location) -> Stat | None:
-        return self._listed.get(location.path) if self._listed else None
+        """Describe a listed file. On an object store, its name can be a directory's as well."""
+        if not self._listed or location.path in self._listed.directories:
+            return None
+        return self._listed.files.get(location.path)
 
     def _stat(self, location: Location) -> Stat:
         return self._known(location) or location.stat()
+
+    def _stat_to_download(self, location: Location) -> Stat:
+        """Of a directory, a download needs to know only that it is one."""
+        listed, path = self._listed, location.path
+        if listed and path in listed.directories and path not in listed.files:
+            return Stat(path, is_directory=True)
+        return self._stat(location)
 
     # Reading and writing.
 
@@ -280,9 +296,8 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         maxdepth: int | None = None,
         **options: Any,
     ) -> None:
-        copy_pairs(
-            *self._plan("get", rpath, lpath, recursive, maxdepth=maxdepth, **options), callback
-        )
+        pairs, lister = self._plan("get", rpath, lpath, recursive, maxdepth=maxdepth, **options)
+        copy_pairs(pairs, lister._stat_to_download, callback)
 
     def put(
         self,
@@ -297,16 +312,17 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         copy_pairs(pairs, Location.stat, callback)
 
     def copy(self, *arguments: Any, **options: Any) -> None:
-        copy_pairs(*self._plan("copy", *arguments, **options))
+        pairs, lister = self._plan("copy", *arguments, **options)
+        copy_pairs(pairs, lister._stat)
 
     def _plan(
         self, method: str, *arguments: Any, **options: Any
-    ) -> tuple[list[Pair], Callable[[Location], Stat]]:
-        """Return what fsspec's own `method` would copy, and what describes the sources."""
+    ) -> tuple[list[Pair], "FileSystem"]:
+        """Return what fsspec's own `method` would copy, and the filesystem that listed it."""
         lister = self._for_one_call()
         pairs: list[Pair] = []
         getattr(AbstractFileSystem, method)(lister, *arguments, **options, planned=pairs)
-        return pairs, lister._stat
+        return pairs, lister
 
     def mv(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
@@ -314,10 +330,10 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         """Copy, and then delete only what was copied."""
         if self._strip_protocol(path1) == self._strip_protocol(path2):
             return
-        pairs, describe = self._plan("copy", path1, path2, recursive, maxdepth)
+        pairs, lister = self._plan("copy", path1, path2, recursive, maxdepth)
         if not pairs and isinstance(path1, str) and not recursive and self.isdir(path1):
             raise errors.FailedPreconditionError(f"{path1!r} is a directory: pass recursive=True")
-        stats = copy_pairs(real_moves(pairs), describe)
+        stats = copy_pairs(real_moves(pairs), lister._stat)
         if stats and recursive and maxdepth is not None:
             reached = {stat.path for stat in self._reached(path1, maxdepth)}
             stats = [stat for stat in stats if stat.path in reached]
