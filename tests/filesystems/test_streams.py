@@ -2,17 +2,20 @@
 
 import os
 import random
+import signal
 import threading
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from support.watched_store import KIB, WatchedStore
-from tensorquay_fs import Ability, Limits, Location, errors, locate
+from tensorquay_fs import Ability, Limits, Location, errors, gfile, locate
 from tensorquay_fs.backend import MIB
 from tensorquay_fs.gfile import GFile
 from tensorquay_fs.transfer import part_stream, read_ahead
+from tensorquay_fs.transfer.background import Task
 from tensorquay_fs.transfer.parallel import parallel_map
 from tensorquay_fs.transfer.part_stream import streamed_part_size
 from tensorquay_fs.transfer.read_ahead import BufferedFile, ReadAhead
@@ -291,3 +294,30 @@ def test_a_large_read_fills_memory_at_any_alignment(tmp_path):
     with BufferedFile(locate(tmp_path / "file")) as file:
         assert file.readinto(memoryview(out)[1:-1]) == len(data)
     assert out == b"\0" + data + b"\0"
+
+
+@pytest.mark.parametrize("how", ["parallel", "task", "stream"])
+def test_a_signal_that_interrupts_no_call_still_ends_a_wait(how):
+    """Sent to another thread, it only sets a flag, as one does that comes just before a call."""
+
+    def stall(*_):
+        if threading.current_thread() is not threading.main_thread() and first.acquire(False):
+            time.sleep(0.05)
+            signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+        heard.append(handled.wait(10))
+
+    first, handled, heard = threading.Lock(), threading.Event(), []
+    before = signal.signal(signal.SIGUSR1, lambda *_: handled.set())
+    try:
+        if how == "parallel":
+            parallel_map(stall, [1, 2], 2)
+        elif how == "task":
+            Task(stall).check()
+        else:
+            store, file = stored(b"")
+            store.before = lambda kind, *_: kind == "write" and stall()
+            with gfile.GFile(file, "wb") as output:
+                output.write(bytes(40_000))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert heard and all(heard)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tensorquay_fs import system
-from tensorquay_fs.transfer.stopping import StopSignal, stop_signals
+from tensorquay_fs.transfer.stopping import SIGNAL_SECONDS, StopSignal, stop_signals
 
 _EXIT_SECONDS = 5.0
 _running: set["Task"] = set()
@@ -37,11 +37,15 @@ class Task:
         self._stop.set()
 
     def wait(self, seconds: float | None = None) -> None:
-        self._done.wait(seconds)
+        if seconds is not None:
+            self._done.wait(seconds)
+            return
+        while not self._done.wait(SIGNAL_SECONDS):
+            pass
 
     def check(self) -> None:
         """Wait for the call, and raise what it raised."""
-        self._done.wait()
+        self.wait()
         if self._failure:
             raise self._failure
 

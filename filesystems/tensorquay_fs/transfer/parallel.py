@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tensorquay_fs.transfer.stopping import StopSignal, check_stopped, stop_signals
+from tensorquay_fs.transfer.stopping import SIGNAL_SECONDS, StopSignal, check_stopped, stop_signals
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -16,7 +16,8 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T], workers: int) -
     """Apply `function` to each item, starting them in order, at most `workers` at a time.
 
     The first failure, or Ctrl-C, stops the rest and is raised once no task is running, so that
-    nothing touches the caller's buffers afterwards. The calling thread is one of the workers.
+    nothing touches the caller's buffers afterwards. The calling thread is one of the workers,
+    unless it is the main thread, which stays free to handle signals.
     """
     if min(workers, len(items)) <= 1:
         return [function(item) for item in items]
@@ -47,21 +48,29 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T], workers: int) -
                 busy.discard(worker)
                 taking.notify()
 
+    def is_over() -> bool:
+        none_to_start = stop.is_set or not operator.length_hint(pending)
+        return none_to_start and busy <= {threading.get_ident()}
+
     def wait() -> None:
         # Not `join`: before Python 3.13, an interrupted one takes its thread for finished.
         with taking:
-            taking.wait_for(lambda: busy <= {threading.get_ident()})
+            while not taking.wait_for(is_over, SIGNAL_SECONDS):
+                pass
 
+    takes_part = threading.current_thread() is not threading.main_thread()
     try:
-        for _ in range(min(workers, len(items)) - 1):
+        for _ in range(min(workers, len(items)) - takes_part):
             if not operator.length_hint(pending):  # Starting a thread can take longer than a task.
                 break
             run = contextvars.copy_context().run
             try:
                 threading.Thread(target=run, args=(work,), name="tensorquay", daemon=True).start()
             except RuntimeError:  # The interpreter is exiting, or the system has no more threads.
+                takes_part = True
                 break
-        contextvars.copy_context().run(work)
+        if takes_part:
+            contextvars.copy_context().run(work)
         wait()
     except BaseException:
         stop.set()

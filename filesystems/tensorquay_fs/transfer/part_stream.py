@@ -1,5 +1,6 @@
 """Cuts a stream of unknown length into parts, and sends them in the background."""
 
+import contextlib
 import dataclasses
 import mmap
 import queue
@@ -10,6 +11,7 @@ from tensorquay_fs.backend import MIB, Ability, Limits, Part, Stat
 from tensorquay_fs.location import Location
 from tensorquay_fs.transfer import retry
 from tensorquay_fs.transfer.background import Task
+from tensorquay_fs.transfer.stopping import SIGNAL_SECONDS
 
 BUDGET = 128 * MIB
 _FRUGAL_BUDGET = 36 * MIB
@@ -122,7 +124,11 @@ class PartStream:
 
     def _collect(self) -> memoryview | None:
         """Wait for whichever part ends next, and return its buffer."""
-        task, buffer = self._sending.pop(self._ended.get())
+        number = None
+        while number is None:
+            with contextlib.suppress(queue.Empty):
+                number = self._ended.get(timeout=SIGNAL_SECONDS)
+        task, buffer = self._sending.pop(number)
         task.check()
         return buffer
 

@@ -6,6 +6,9 @@ from contextvars import ContextVar
 
 from tensorquay_fs import errors
 
+SIGNAL_SECONDS = 0.2
+"""The longest single wait. A signal that comes just before a blocking call does not end it."""
+
 
 class StopSignal:
     def __init__(self) -> None:
