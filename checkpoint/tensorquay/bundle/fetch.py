@@ -139,7 +139,7 @@ class Fetch:
             runs = plan_reads(list(map(START, spans)), list(map(STOP, spans)), total, self._limits)
             requests += [spans[run.start : run.stop] for run in runs]
         progress.report(planned=sum(spans[-1][1] - spans[0][0] for spans in requests))
-        parallel_map(self._request, requests, self._limits.concurrency)
+        parallel_map(self._request, requests, self._limits.concurrency, remote=self._limits.remote)
 
     def _request(self, spans: list[Span]) -> None:
         position, size = spans[0][0], spans[-1][1] - spans[0][0]

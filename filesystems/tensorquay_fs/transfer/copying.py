@@ -44,7 +44,7 @@ def copy_files(copies: Sequence[Copy], around: Watcher = nullcontext) -> None:
             with around(copy):
                 _copy(copy, workers // at_once)
 
-        parallel_map(watched, group, at_once)
+        parallel_map(watched, group, at_once, remote=any(limits.remote for limits in ends))
 
     small = [copy for copy in copies if copy.stat.size < LEAST_FETCH]
     others = [copy for copy in copies if copy.stat.size >= LEAST_FETCH]

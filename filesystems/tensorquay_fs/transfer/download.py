@@ -107,7 +107,7 @@ class OpenFile(_Closing):
         _large_reads[id(read)] = len(out)
         try:
             spans = split(len(out), read_size(sum(list(_large_reads.values())), self.limits))
-            parallel_map(read, spans, self.limits.concurrency)
+            parallel_map(read, spans, self.limits.concurrency, remote=self.limits.remote)
         finally:
             _large_reads.pop(id(read), None)
 

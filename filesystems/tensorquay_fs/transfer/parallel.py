@@ -12,12 +12,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def parallel_map(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
+def parallel_map(
+    function: Callable[[T], R], items: Sequence[T], workers: int, *, remote: bool = True
+) -> list[R]:
     """Apply `function` to each item, starting them in order, at most `workers` at a time.
 
     The first failure, or Ctrl-C, stops the rest and is raised once no task is running, so that
     nothing touches the caller's buffers afterwards. The calling thread is one of the workers,
-    unless it is the main thread, which stays free to handle signals.
+    unless `remote` tasks could stall the main thread, which has to handle signals.
     """
     if min(workers, len(items)) <= 1:
         return [function(item) for item in items]
@@ -58,7 +60,7 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T], workers: int) -
             while not taking.wait_for(is_over, SIGNAL_SECONDS):
                 pass
 
-    takes_part = threading.current_thread() is not threading.main_thread()
+    takes_part = not remote or threading.current_thread() is not threading.main_thread()
     try:
         for _ in range(min(workers, len(items)) - takes_part):
             if not operator.length_hint(pending):  # Starting a thread can take longer than a task.
