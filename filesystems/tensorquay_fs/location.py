@@ -84,17 +84,11 @@ class Location:
 
     def find(self) -> Stat | None:
         """Like `stat`, but `None` if the store says that nothing is there."""
-        try:
-            return self.stat()
-        except errors.NotFoundError:
-            return None
+        return self._find(self.backend.stat)
 
     def find_file(self) -> Stat | None:
         """Like `find`, but quicker on an object store, where a directory may give `None` too."""
-        try:
-            return persistently("find", self.url, self.backend.stat_file, self.path)
-        except errors.NotFoundError:
-            return None
+        return self._find(self.backend.stat_file)
 
     def children(self, prefix: str = "") -> list[Stat]:
         """List this directory. With a `prefix` of names, a missing directory is just empty."""
@@ -173,10 +167,20 @@ class Location:
             with contextlib.suppress(errors.AlreadyExistsError):
                 persistently("make", self.url, self.backend.mkdir, self.path)
         elif not found.is_directory:
-            raise errors.FailedPreconditionError(f"{self.url!r} is a file, not a directory")
+            raise not_a_directory(self.url)
+
+    def _find(self, stat: Callable[[str], Stat]) -> Stat | None:
+        try:
+            return persistently("find", self.url, stat, self.path)
+        except errors.NotFoundError:
+            return None
 
     def _collect(self, listing: Callable[..., Iterable[T]], *arguments: str) -> list[T]:
         return persistently("list", self.url, lambda: list(listing(self.path, *arguments)))
+
+
+def not_a_directory(url: str) -> errors.OpError:
+    return errors.FailedPreconditionError(f"{url!r} is a file, not a directory")
 
 
 def delete_files(files: Sequence[Location]) -> None:

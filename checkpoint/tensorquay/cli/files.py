@@ -22,6 +22,7 @@ from tensorquay.cli.output import (
 from tensorquay_fs import Location, Stat, errors, gfile, locate
 from tensorquay_fs.backend import MIB
 from tensorquay_fs.gfile.operations import plan_copy
+from tensorquay_fs.location import not_a_directory
 from tensorquay_fs.transfer import listing, trees
 from tensorquay_fs.transfer.copying import copy_files
 from tensorquay_fs.transfer.read_ahead import BufferedFile
@@ -41,7 +42,7 @@ def _expand(urls: Sequence[str]) -> list[str]:
         if url.endswith(_SLASHES):  # As in a shell, and unlike in `gfile`, it means a directory.
             matches = list(itertools.compress(matches, _on_each(gfile.isdir, matches)))
             if (named := locate(url).find()) and not named.is_directory:
-                raise errors.FailedPreconditionError(f"{url!r} is a file, not a directory")
+                raise not_a_directory(url)
         found += matches or [url]
     return found
 

@@ -43,7 +43,6 @@ class _Input(BufferedFile):
             self._note_jump()
         self._read_to = start + size
         if self._whole is None or not size:
-            self.seek(start)
             return self._next(size)
         self.seek(self._read_to)
         return self._whole[start : self._read_to]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tensorquay_fs import errors
 from tensorquay_fs.backend import Ability, Stat
-from tensorquay_fs.location import Location, delete_files
+from tensorquay_fs.location import Location, delete_files, not_a_directory
 from tensorquay_fs.transfer.copying import Copy, copy_files
 from tensorquay_fs.transfer.listing import list_or_describe, list_tree, map_requests, survey
 from tensorquay_fs.transfer.retry import persistently
@@ -21,7 +21,7 @@ def make_directory(directory: Location) -> None:
     elif (found := directory.find()) is None:
         _mkdir(directory)
     elif not found.is_directory:
-        raise _not_a_directory(directory)
+        raise not_a_directory(directory.url)
 
 
 def copy_tree(source: Location, target: Location, *, overwrite: bool = True) -> list[Stat]:
@@ -32,7 +32,7 @@ def copy_tree(source: Location, target: Location, *, overwrite: bool = True) -> 
     everything = functools.partial(list_tree, follow_links=True)
     entries = list_or_describe(source, everything)
     if entries and entries[0].path == source.path:
-        raise _not_a_directory(source)
+        raise not_a_directory(source.url)
     copies, directories = [], set()
     for stat in entries:
         copy = functools.reduce(child, check_inside(source, stat), target)
@@ -43,7 +43,7 @@ def copy_tree(source: Location, target: Location, *, overwrite: bool = True) -> 
     with contextlib.suppress(errors.NotFoundError):
         found, *inside = [target.find_file()] if overwrite else survey(target, everything)
         if found and not found.is_directory:
-            raise _not_a_directory(target)
+            raise not_a_directory(target.url)
         taken = {stat.path for stat in inside if stat}
         if clash := next((copy.target for copy in copies if copy.target.path in taken), None):
             raise errors.AlreadyExistsError(f"{clash.url!r} already exists")
@@ -138,10 +138,6 @@ def child(directory: Location, name: str) -> Location:
     if (inside := directory / name).name != name:
         raise _unsafe(inside, name)
     return inside
-
-
-def _not_a_directory(file: Location) -> errors.OpError:
-    return errors.FailedPreconditionError(f"{file.url!r} is a file, not a directory")
 
 
 def _unsafe(entry: Location, name: str) -> errors.OpError:
